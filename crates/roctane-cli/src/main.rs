@@ -1,0 +1,3 @@
+//! The `roctane` command.
+
+fn main() {}

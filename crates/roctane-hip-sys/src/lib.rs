@@ -1,0 +1,1 @@
+//! Raw bindings to HIP and hiprtc, loaded at run time.

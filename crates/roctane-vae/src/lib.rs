@@ -1,0 +1,1 @@
+//! VAE models, their file formats and exact tiling on Roctane.

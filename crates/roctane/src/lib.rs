@@ -1,0 +1,1 @@
+//! An embeddable tensor runtime for AMD GPUs.

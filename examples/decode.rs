@@ -1,0 +1,3 @@
+//! Decodes a latent.
+
+fn main() {}

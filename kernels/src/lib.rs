@@ -1,0 +1,1 @@
+//! Roctane's GPU kernel sources.

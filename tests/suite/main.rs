@@ -1,0 +1,1 @@
+//! The test suite of the runtime and the VAE crate: one binary, one module a topic.
