@@ -1,0 +1,184 @@
+//! Real libraries, through the system's loader.
+
+use std::error::Error as _;
+use std::ffi::{OsString, c_void};
+use std::mem::ManuallyDrop;
+use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
+use std::sync::{Arc, OnceLock};
+
+use crate::search::{self, Host, Place};
+use crate::{Component, Hip, LoadError, Provider};
+
+/// A ROCm library, loaded for the rest of the process.
+#[derive(Debug)]
+pub struct Library {
+    handle: ManuallyDrop<libloading::Library>,
+    /// What the loader was given, which may be a bare name.
+    requested: PathBuf,
+    /// The file that a bare name turned out to mean. The loader tells this only of a symbol's address.
+    resolved: OnceLock<PathBuf>,
+}
+
+impl Library {
+    /// Finds `component` and builds a table over it, passing over copies that `table` refuses.
+    ///
+    /// With a `prefix`, only that install is tried. Otherwise the order is: a copy already in the process;
+    /// `ROCM_PATH` and `HIP_PATH`; `LD_LIBRARY_PATH`; `/opt/rocm` and `/opt/rocm-*`, newest first (on Windows,
+    /// `Program Files\AMD\ROCm`); ROCm's or PyTorch's pip packages in the active Python environment, then in the
+    /// user's; and the system's library path.
+    pub fn find<T>(
+        component: &Component,
+        prefix: Option<&Path>,
+        table: impl Fn(Arc<dyn Provider>) -> Result<T, LoadError>,
+    ) -> Result<T, LoadError> {
+        first_usable(component, &search::places(prefix, &System), table)
+    }
+
+    /// As [`find`](Self::find), but only in the install that `hip` came from.
+    pub fn beside<T>(
+        component: &Component,
+        hip: &Hip,
+        table: impl Fn(Arc<dyn Provider>) -> Result<T, LoadError>,
+    ) -> Result<T, LoadError> {
+        let places = hip.path().map(|file| search::places_beside(file, &System)).unwrap_or_default();
+        first_usable(component, &places, table)
+    }
+
+    fn new(handle: libloading::Library, requested: &Path) -> Self {
+        Self { handle: ManuallyDrop::new(handle), requested: requested.to_owned(), resolved: OnceLock::new() }
+    }
+
+    fn open(path: &Path) -> Result<Self, LoadError> {
+        os::open(path).map(|handle| Self::new(handle, path)).map_err(|error| LoadError::Unloadable {
+            path: path.to_owned(),
+            reason: error.source().map_or_else(|| error.to_string(), ToString::to_string),
+        })
+    }
+}
+
+// SAFETY: the names are those of ROCm's C interface, and the library is never unloaded.
+unsafe impl Provider for Library {
+    fn symbol(&self, name: &str) -> Option<NonNull<c_void>> {
+        // SAFETY: the symbol is taken as a bare address.
+        let address = NonNull::new(*unsafe { self.handle.get::<*mut c_void>(name) }.ok()?)?;
+        if !self.requested.is_absolute() {
+            self.resolved.get_or_init(|| os::file_of(address).unwrap_or_else(|| self.requested.clone()));
+        }
+        Some(address)
+    }
+
+    fn path(&self) -> Option<&Path> {
+        Some(self.resolved.get().unwrap_or(&self.requested))
+    }
+}
+
+fn first_usable<T>(
+    component: &Component,
+    places: &[Place],
+    table: impl Fn(Arc<dyn Provider>) -> Result<T, LoadError>,
+) -> Result<T, LoadError> {
+    // A copy that exists but is broken explains more than a list of the places that had none.
+    let mut first_failure = None;
+    for library in places.iter().flat_map(|place| libraries_at(place, component)) {
+        match library.and_then(|library| table(Arc::new(library))) {
+            Ok(table) => return Ok(table),
+            Err(error) => first_failure = first_failure.or(Some(error)),
+        }
+    }
+    Err(first_failure.unwrap_or_else(|| LoadError::NotFound {
+        library: component.name,
+        searched: places.iter().map(Place::describe).collect(),
+    }))
+}
+
+/// Lazy, so that nothing is loaded after the first copy that serves.
+fn libraries_at<'a>(
+    place: &Place,
+    component: &'a Component,
+) -> Box<dyn Iterator<Item = Result<Library, LoadError>> + 'a> {
+    let names = component.exact_names(&System).map(Path::new);
+    match place {
+        Place::Process => Box::new(names.filter_map(|name| Some(Ok(Library::new(os::already_loaded(name)?, name))))),
+        Place::Folder(folder) => {
+            Box::new(component.files_in(folder, &System).into_iter().map(|file| Library::open(&file)))
+        }
+        Place::Loader => Box::new(names.map(Library::open).filter(Result::is_ok)),
+    }
+}
+
+struct System;
+
+impl Host for System {
+    fn is_windows(&self) -> bool {
+        cfg!(windows)
+    }
+
+    fn variable(&self, name: &str) -> Option<OsString> {
+        std::env::var_os(name)
+    }
+
+    fn list(&self, folder: &Path) -> Vec<String> {
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    }
+}
+
+#[cfg(unix)]
+mod os {
+    use std::ffi::{CStr, OsStr};
+    use std::os::unix::ffi::OsStrExt;
+
+    use super::*;
+
+    /// HIP and hiprtc load comgr by name on first use. Their run path is their own folder, which is enough.
+    pub fn open(path: &Path) -> Result<libloading::Library, libloading::Error> {
+        // SAFETY: ROCm's initialisers ask nothing of their caller.
+        unsafe { libloading::Library::new(path) }
+    }
+
+    pub fn already_loaded(name: &Path) -> Option<libloading::Library> {
+        // SAFETY: with RTLD_NOLOAD no initialiser runs.
+        unsafe { libloading::os::unix::Library::open(Some(name), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
+            .ok()
+            .map(Into::into)
+    }
+
+    pub fn file_of(address: NonNull<c_void>) -> Option<PathBuf> {
+        // SAFETY: `Dl_info` is plain pointers; on success its file name is a C string that the loader owns.
+        unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            let found = libc::dladdr(address.as_ptr(), &mut info) != 0 && !info.dli_fname.is_null();
+            found.then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+        }
+    }
+}
+
+#[cfg(windows)]
+mod os {
+    use libloading::os::windows::{self, LOAD_WITH_ALTERED_SEARCH_PATH};
+
+    use super::*;
+
+    const COMGR: Component = Component::new("comgr", &[], &["amd_comgr*.dll"]);
+
+    /// HIP and hiprtc load comgr by name on first use, and Windows would not look beside them, so it is loaded first.
+    pub fn open(path: &Path) -> Result<libloading::Library, libloading::Error> {
+        let Some(folder) = path.parent().filter(|folder| folder.is_absolute()) else {
+            // SAFETY: ROCm's initialisers ask nothing of their caller.
+            return unsafe { libloading::Library::new(path) };
+        };
+        // SAFETY: as above.
+        let load = |file: &Path| unsafe { windows::Library::load_with_flags(file, LOAD_WITH_ALTERED_SEARCH_PATH) };
+        COMGR.files_in(folder, &System).iter().for_each(|file| std::mem::forget(load(file)));
+        load(path).map(Into::into)
+    }
+
+    pub fn already_loaded(name: &Path) -> Option<libloading::Library> {
+        windows::Library::open_already_loaded(name).ok().map(Into::into)
+    }
+
+    pub fn file_of(_address: NonNull<c_void>) -> Option<PathBuf> {
+        None
+    }
+}
