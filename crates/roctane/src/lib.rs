@@ -1,1 +1,23 @@
 //! An embeddable tensor runtime for AMD GPUs.
+#![allow(dead_code)]
+
+mod chip;
+mod compile;
+mod device;
+mod dtype;
+mod error;
+mod memory;
+mod size;
+mod tensor;
+mod weights;
+
+pub use chip::{Chip, Vendor};
+pub use compile::{CodeObject, compile_kernels};
+pub use device::{Device, DeviceOptions, Selector};
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use memory::{AllocatorKind, Available, MemoryLimit, MemoryStats};
+pub use size::ByteSize;
+pub use tensor::Tensor;
+pub use weights::{LoadOptions, LoadProgress, WeightFile, WeightInfo};

@@ -1,0 +1,160 @@
+//! What a device is opened with, and how `ROCTANE_*` variables fill the gaps.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use crate::size::{KIB, MIB};
+use crate::{AllocatorKind, ByteSize, Error, Result, Selector};
+
+/// How to open a [`Device`](crate::Device). What is not set here comes from a variable, or else from a default.
+///
+/// ```
+/// use roctane::{AllocatorKind, DeviceOptions};
+///
+/// let options = DeviceOptions::new().device("rocm:1".parse()?).allocator(AllocatorKind::Arena).memory_budget(2 << 30);
+/// # Ok::<(), roctane::Error>(())
+/// ```
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct DeviceOptions {
+    pub(crate) selector: Option<Selector>,
+    pub(crate) allocator: Option<AllocatorKind>,
+    pub(crate) memory_budget: Option<usize>,
+    pub(crate) pinned_budget: Option<usize>,
+    pub(crate) transfer_chunk: Option<usize>,
+    pub(crate) transfer_threads: Option<usize>,
+    pub(crate) cache_dir: Option<PathBuf>,
+    pub(crate) rocm_path: Option<PathBuf>,
+}
+
+/// The least and the most that one staging chunk may hold.
+pub(crate) const CHUNK_SIZES: std::ops::RangeInclusive<usize> = 64 * KIB..=256 * MIB;
+
+impl DeviceOptions {
+    /// Options with nothing set.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The device to open. Otherwise `ROCTANE_DEVICE`, or `auto`.
+    pub fn device(self, selector: Selector) -> Self {
+        Self { selector: Some(selector), ..self }
+    }
+
+    /// The allocation strategy. Otherwise `ROCTANE_ALLOCATOR`, or the one that suits the chip.
+    pub fn allocator(self, kind: AllocatorKind) -> Self {
+        Self { allocator: Some(kind), ..self }
+    }
+
+    /// The most bytes to reserve from the driver, weights aside. Otherwise `ROCTANE_MEMORY_BUDGET`, or no bound.
+    pub fn memory_budget(self, bytes: usize) -> Self {
+        Self { memory_budget: Some(bytes), ..self }
+    }
+
+    /// The most host memory to pin for transfers: 128 MiB unless set, and at least 128 KiB.
+    pub fn pinned_budget(self, bytes: usize) -> Self {
+        Self { pinned_budget: Some(bytes), ..self }
+    }
+
+    /// The bytes that a large transfer moves at a time: 1 MiB unless set, and from 64 KiB to 256 MiB.
+    pub fn transfer_chunk(self, bytes: usize) -> Self {
+        Self { transfer_chunk: Some(bytes), ..self }
+    }
+
+    /// The most threads that one large transfer or load uses: one for each core, up to 16, unless set.
+    pub fn transfer_threads(self, threads: usize) -> Self {
+        Self { transfer_threads: Some(threads), ..self }
+    }
+
+    /// The folder for compiled kernels. Otherwise `ROCTANE_CACHE_DIR`, or `roctane` in the user's cache folder.
+    pub fn cache_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { cache_dir: Some(folder.into()), ..self }
+    }
+
+    /// The ROCm installation to use, and no other. Otherwise `ROCM_PATH` and the usual places are searched.
+    pub fn rocm_path(self, prefix: impl Into<PathBuf>) -> Self {
+        Self { rocm_path: Some(prefix.into()), ..self }
+    }
+
+    /// Fills what is unset from `variable`, and checks the result. A variable that code overrides is not even read.
+    pub(crate) fn resolve(mut self, variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
+        if self.selector.is_none() {
+            self.selector = parse("ROCTANE_DEVICE", variable)?;
+        }
+        if self.allocator.is_none() {
+            self.allocator = parse("ROCTANE_ALLOCATOR", variable)?;
+        }
+        if self.memory_budget.is_none() {
+            self.memory_budget = parse::<ByteSize>("ROCTANE_MEMORY_BUDGET", variable)?.map(|size| size.0);
+        }
+        self.cache_dir = self.cache_dir.or_else(|| variable("ROCTANE_CACHE_DIR").map(PathBuf::from));
+
+        let refuse = |what, value: usize, expected| Err(Error::option(what, &value.to_string(), expected));
+        match (self.transfer_chunk, self.pinned_budget, self.transfer_threads) {
+            (Some(bytes), _, _) if !CHUNK_SIZES.contains(&bytes) => {
+                refuse("transfer chunk", bytes, "give from 64 KiB to 256 MiB")
+            }
+            (_, Some(bytes), _) if bytes < 2 * CHUNK_SIZES.start() => {
+                refuse("pinned budget", bytes, "give at least 128 KiB")
+            }
+            (_, _, Some(0)) => refuse("number of transfer threads", 0, "give at least 1"),
+            _ => Ok(self),
+        }
+    }
+}
+
+fn parse<T: FromStr<Err = Error>>(name: &str, variable: impl Fn(&str) -> Option<OsString>) -> Result<Option<T>> {
+    variable(name).map(|value| value.to_string_lossy().parse()).transpose().map_err(|error| match error {
+        Error::InvalidOption { what, value, expected } => {
+            Error::InvalidOption { what: format!("{what} (from {name})"), value, expected }
+        }
+        other => other,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn variables(pairs: &[(&str, &str)]) -> impl Fn(&str) -> Option<OsString> {
+        move |name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into())
+    }
+
+    #[test]
+    fn variables_fill_what_code_leaves_unset() {
+        let set = [
+            ("ROCTANE_DEVICE", "rocm:2"),
+            ("ROCTANE_ALLOCATOR", "Arena"),
+            ("ROCTANE_MEMORY_BUDGET", "3m"),
+            ("ROCTANE_CACHE_DIR", "kernels"),
+        ];
+        let options = DeviceOptions::new().resolve(variables(&set)).unwrap();
+        assert_eq!(options.selector, Some(Selector::Rocm(2)));
+        assert_eq!(options.allocator, Some(AllocatorKind::Arena));
+        assert_eq!(options.memory_budget, Some(3 * MIB));
+        assert_eq!(options.cache_dir, Some("kernels".into()));
+    }
+
+    #[test]
+    fn code_wins_over_a_variable_even_a_malformed_one() {
+        let set = [("ROCTANE_DEVICE", "rocm:2"), ("ROCTANE_MEMORY_BUDGET", "lots"), ("ROCTANE_ALLOCATOR", "")];
+        let options = DeviceOptions::new().device(Selector::Auto).memory_budget(7).resolve(variables(&set)).unwrap();
+        assert_eq!((options.selector, options.memory_budget, options.allocator), (Some(Selector::Auto), Some(7), None));
+    }
+
+    #[test]
+    fn a_malformed_variable_is_named() {
+        let error = DeviceOptions::new().resolve(variables(&[("ROCTANE_MEMORY_BUDGET", "lots")])).unwrap_err();
+        assert!(error.to_string().starts_with("`lots` is not a valid size (from ROCTANE_MEMORY_BUDGET)"), "{error}");
+    }
+
+    #[test]
+    fn transfer_settings_that_could_not_work_are_refused() {
+        let new = DeviceOptions::new;
+        for options in [new().transfer_chunk(1), new().pinned_budget(4096), new().transfer_threads(0)] {
+            assert!(matches!(options.resolve(|_| None), Err(Error::InvalidOption { .. })));
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The names by which a user picks a device.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{ByteSize, Chip, Error, Result, Vendor};
+
+/// Which device to open. It parses from `auto`, `rocm:N`, `cuda:N` and `sim:ARCH[,memory=SIZE][,xnack=on]`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Selector {
+    /// The largest discrete AMD GPU, else an integrated one, else an NVIDIA GPU. Never the simulator.
+    #[default]
+    Auto,
+    /// The AMD GPU with this HIP index.
+    Rocm(usize),
+    /// The NVIDIA GPU with this CUDA index. It needs the `cuda` feature.
+    Cuda(usize),
+    /// A simulated AMD GPU, which runs the real kernels on the CPU.
+    #[non_exhaustive]
+    Sim {
+        /// The architecture to pose as.
+        arch: String,
+        /// The memory to pose with, in bytes.
+        memory: Option<usize>,
+        /// Whether managed pages can migrate.
+        xnack: bool,
+    },
+}
+
+const FORMS: &str = "use auto, rocm:N, cuda:N or sim:ARCH[,memory=SIZE][,xnack=on], such as sim:gfx1100";
+
+impl FromStr for Selector {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let invalid = || Error::option("device", text, FORMS);
+        let lower = text.trim().to_ascii_lowercase();
+        match lower.split_once(':').unwrap_or((&lower, "0")) {
+            _ if lower == "auto" => Ok(Self::Auto),
+            ("rocm", index) => index.parse().map(Self::Rocm).map_err(|_| invalid()),
+            ("cuda", index) => index.parse().map(Self::Cuda).map_err(|_| invalid()),
+            ("sim", settings) => {
+                let mut settings = settings.split(',').map(str::trim);
+                let chip = settings.next().and_then(|arch| Chip::from_arch(arch).ok());
+                let chip = chip.filter(|chip| chip.vendor == Vendor::Amd).ok_or_else(invalid)?;
+                let (mut memory, mut xnack) = (None, chip.xnack);
+                for setting in settings {
+                    match setting.split_once('=').ok_or_else(invalid)? {
+                        ("memory", size) => memory = Some(size.parse::<ByteSize>()?.0),
+                        ("xnack", "on") => xnack = true,
+                        ("xnack", "off") => xnack = false,
+                        _ => return Err(invalid()),
+                    }
+                }
+                Ok(Self::Sim { arch: chip.arch, memory, xnack })
+            }
+            _ => Err(invalid()),
+        }
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Rocm(index) => write!(f, "rocm:{index}"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Sim { arch, memory, xnack } => {
+                write!(f, "sim:{arch}")?;
+                if let Some(bytes) = *memory {
+                    let short = ByteSize(bytes).to_string().replace(' ', "");
+                    write!(f, ",memory={}", if short.contains('.') { bytes.to_string() } else { short })?;
+                }
+                f.write_str(if *xnack { ",xnack=on" } else { "" })
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_form_prints_as_it_was_written() {
+        for text in
+            ["auto", "rocm:1", "cuda:0", "sim:gfx1100", "sim:gfx90a,memory=16MiB,xnack=on", "sim:gfx906,memory=1025"]
+        {
+            assert_eq!(text.parse::<Selector>().unwrap().to_string(), text);
+        }
+        assert_eq!(" ROCm ".parse::<Selector>().unwrap(), Selector::Rocm(0));
+    }
+
+    #[test]
+    fn a_malformed_selector_is_refused_with_the_valid_forms() {
+        for text in
+            ["", "gpu", "auto:1", "rocm:-1", "rocm:", "sim", "sim:sm_90", "sim:gfx1100,fast", "sim:gfx90a,xnack=2"]
+        {
+            assert!(text.parse::<Selector>().unwrap_err().to_string().contains("rocm:N"), "{text}");
+        }
+    }
+}

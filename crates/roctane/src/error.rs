@@ -1,0 +1,185 @@
+//! The runtime's one error type.
+
+use std::path::PathBuf;
+
+use crate::{ByteSize, DType, MemoryLimit};
+
+/// The result of a call to the runtime.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Each message is complete in itself: it gives the cause and, where there is one, the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An option or a `ROCTANE_*` variable has a value that cannot be used.
+    #[error("`{value}` is not a valid {what}; {expected}")]
+    InvalidOption {
+        /// The kind of value, and the variable that it came from, if any.
+        what: String,
+        /// The value as it was given.
+        value: String,
+        /// What would be valid.
+        expected: String,
+    },
+
+    /// No GPU of the kind asked for can be used: there is no vendor library, no device, or the devices are hidden.
+    #[error("{cause}; {remedy}")]
+    NoGpu {
+        /// What was looked for and what was found.
+        cause: String,
+        /// What to do about it.
+        remedy: String,
+    },
+
+    /// There are GPUs, but none with the index asked for.
+    #[error("there is no device {requested}; choose one of: {}", .found.join(", "))]
+    NoSuchDevice {
+        /// The selector that was given.
+        requested: String,
+        /// The devices that exist.
+        found: Vec<String>,
+    },
+
+    /// The kernel compiler is missing, or cannot compile for the chip.
+    #[error("{cause}; {remedy}")]
+    NoCompiler {
+        /// What was looked for and what was found.
+        cause: String,
+        /// What to do about it.
+        remedy: String,
+    },
+
+    /// The kernel compiler refused a program.
+    #[error("compiling {program} for {arch} failed: {log}")]
+    Compile {
+        /// The source's name and its defines.
+        program: String,
+        /// The architecture compiled for.
+        arch: String,
+        /// The compiler's own words.
+        log: String,
+    },
+
+    /// The budget or the driver refused memory. The device stays usable.
+    #[error("out of device memory: {} needed, but {} {}", ByteSize(*.needed).exact(), ByteSize(*.available).exact(), .limit.refusal())]
+    OutOfMemory {
+        /// The bytes asked for.
+        needed: usize,
+        /// The bytes that could have been had.
+        available: usize,
+        /// Where `available` comes from.
+        limit: MemoryLimit,
+    },
+
+    /// The driver would not pin the little host memory that every transfer goes through.
+    #[error("the driver would not pin {} of host memory; free some memory or raise `ulimit -l`", ByteSize(*.needed))]
+    OutOfPinnedMemory {
+        /// The least that transfers need.
+        needed: usize,
+    },
+
+    /// The allocation strategy does not suit the device, or a custom allocator broke its contract.
+    #[error("the `{allocator}` allocator {problem}")]
+    Allocator {
+        /// The strategy's name.
+        allocator: String,
+        /// The cause and the remedy.
+        problem: String,
+    },
+
+    /// A kernel or a copy faulted. Every later call on the device gives this error.
+    #[error("{device} is lost after a fault ({cause}); restart the program to use it again")]
+    DeviceLost {
+        /// The device.
+        device: String,
+        /// The first failure that was seen.
+        cause: String,
+    },
+
+    /// A driver call failed in a way that leaves the device usable.
+    #[error("{call} failed on {device}: {message} (code {code}); if it persists, check the GPU driver's installation")]
+    Driver {
+        /// The device.
+        device: String,
+        /// The vendor's name for the call.
+        call: &'static str,
+        /// The vendor's error code.
+        code: i32,
+        /// The vendor's description of the code.
+        message: String,
+    },
+
+    /// An op was given a tensor of another device.
+    #[error("an op on {expected} was given a tensor on {found}; move it with `Tensor::to_device` first")]
+    DeviceMismatch {
+        /// The device that runs the op.
+        expected: String,
+        /// The device that holds the tensor.
+        found: String,
+    },
+
+    /// A tensor has another element type than the call needs.
+    #[error("expected a tensor of {expected}, but it holds {found}; cast it first")]
+    DTypeMismatch {
+        /// The type that the call needs.
+        expected: DType,
+        /// The tensor's type.
+        found: DType,
+    },
+
+    /// An argument has a shape, a range or a value that the call cannot take.
+    #[error("{op}: {problem}")]
+    InvalidArgument {
+        /// The call.
+        op: &'static str,
+        /// What is wrong, with the numbers.
+        problem: String,
+    },
+
+    /// A file could not be read.
+    #[error("cannot read {}: {error}", .path.display())]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// The system's error.
+        error: std::io::Error,
+    },
+
+    /// A file is not a usable safetensors file.
+    #[error("{} {problem}", .path.display())]
+    InvalidFile {
+        /// The file.
+        path: PathBuf,
+        /// The rest of a sentence that starts with the file's name.
+        problem: String,
+    },
+
+    /// A file has no tensor of the name asked for.
+    #[error("{} has no tensor named `{name}`", .path.display())]
+    MissingTensor {
+        /// The file.
+        path: PathBuf,
+        /// The name asked for.
+        name: String,
+    },
+}
+
+impl Error {
+    /// Whether no GPU could be found, as opposed to one that was found and failed.
+    pub fn is_no_gpu(&self) -> bool {
+        matches!(self, Self::NoGpu { .. })
+    }
+
+    /// Whether a smaller request might succeed.
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::OutOfMemory { .. })
+    }
+
+    pub(crate) fn invalid(op: &'static str, problem: impl Into<String>) -> Self {
+        Self::InvalidArgument { op, problem: problem.into() }
+    }
+
+    pub(crate) fn option(what: &str, value: &str, expected: impl Into<String>) -> Self {
+        Self::InvalidOption { what: what.into(), value: value.into(), expected: expected.into() }
+    }
+}

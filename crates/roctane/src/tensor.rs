@@ -1,0 +1,133 @@
+//! Tensors: typed, shaped views of device memory.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::memory::Buffer;
+use crate::{DType, Device, Element, Error, Result};
+
+/// An array on a device. Cloning shares the memory.
+///
+/// The shape is logical (NCHW for images); the physical layout is in the strides.
+#[derive(Clone)]
+pub struct Tensor {
+    pub(crate) buffer: Arc<Buffer>,
+    /// In elements, like the strides.
+    pub(crate) offset: usize,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) strides: Vec<usize>,
+    pub(crate) dtype: DType,
+}
+
+impl Tensor {
+    /// A row-major tensor at the start of `buffer`, which must hold [`byte_len`] of the shape.
+    pub(crate) fn from_buffer(buffer: Arc<Buffer>, shape: &[usize], dtype: DType) -> Self {
+        Self { buffer, offset: 0, shape: shape.to_vec(), strides: contiguous_strides(shape), dtype }
+    }
+
+    /// The extent of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The step along each axis, in elements.
+    pub fn strides(&self) -> &[usize] {
+        &self.strides
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether an axis has no extent.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> Device {
+        Device::of(&self.buffer)
+    }
+
+    /// Whether the elements lie in row-major order with no gaps.
+    pub fn is_contiguous(&self) -> bool {
+        let expected = contiguous_strides(&self.shape);
+        self.is_empty()
+            || (0..self.shape.len()).all(|axis| self.shape[axis] == 1 || self.strides[axis] == expected[axis])
+    }
+
+    /// The device address of the first element.
+    pub(crate) fn address(&self) -> u64 {
+        self.buffer.address() + (self.offset * self.dtype.size()) as u64
+    }
+
+    /// Waits for the work that produces the tensor, and reads it in row-major order.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        if T::DTYPE != self.dtype {
+            return Err(Error::DTypeMismatch { expected: T::DTYPE, found: self.dtype });
+        }
+        if !self.is_contiguous() {
+            return Err(Error::invalid("to_vec", "the tensor is not contiguous"));
+        }
+        let mut values = bytemuck::allocation::try_zeroed_vec(self.len())
+            .map_err(|()| Error::invalid("to_vec", format!("the host has no room for {} elements", self.len())))?;
+        self.device().download(&self.buffer, self.offset * self.dtype.size(), bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    /// The same tensor on `device`, with the same layout. On its own device it is shared, not copied.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        if device.owns(self) {
+            return Ok(self.clone());
+        }
+        let last: usize = self.shape.iter().zip(&self.strides).map(|(n, stride)| n.saturating_sub(1) * stride).sum();
+        let span = if self.is_empty() { 0 } else { (last + 1) * self.dtype.size() };
+        let source = Buffer::slice(&self.buffer, self.offset * self.dtype.size(), span)?;
+        Ok(Self { buffer: device.alloc_copy(&source)?, offset: 0, ..self.clone() })
+    }
+}
+
+impl Device {
+    /// Uploads `values` as a row-major tensor. The slice may be changed or freed as soon as this returns.
+    pub fn tensor_from_slice<T: Element>(&self, values: &[T], shape: &[usize]) -> Result<Tensor> {
+        self.tensor_from_bytes(bytemuck::cast_slice(values), shape, T::DTYPE)
+    }
+
+    /// Uploads little-endian elements of any type, from memory of any alignment, as a row-major tensor.
+    pub fn tensor_from_bytes(&self, bytes: &[u8], shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let needed = byte_len(shape, dtype)?;
+        if needed != bytes.len() {
+            let problem = format!("{shape:?} of {dtype} takes {needed} bytes, but {} were given", bytes.len());
+            return Err(Error::invalid("upload", problem));
+        }
+        Ok(Tensor::from_buffer(self.alloc_filled(bytes)?, shape, dtype))
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({:?}, {}, {})", self.shape, self.dtype, self.device().selector())
+    }
+}
+
+/// The bytes of a dense tensor. A shape that passes has strides that cannot overflow, even if it is empty.
+pub(crate) fn byte_len(shape: &[usize], dtype: DType) -> Result<usize> {
+    match shape.iter().try_fold(dtype.size(), |bytes, &extent| bytes.checked_mul(extent.max(1))) {
+        Some(bytes) if isize::try_from(bytes).is_ok() => Ok(if shape.contains(&0) { 0 } else { bytes }),
+        _ => Err(Error::invalid("shape", format!("{shape:?} of {dtype} is too large to address"))),
+    }
+}
+
+pub(crate) fn contiguous_strides(shape: &[usize]) -> Vec<usize> {
+    let mut strides = vec![1; shape.len()];
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = strides[axis] * shape[axis].max(1);
+    }
+    strides
+}

@@ -1,0 +1,133 @@
+//! One safetensors file, on disk or in the caller's memory.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use super::header::{self, Header, WeightInfo};
+use crate::{ByteSize, Error, Result};
+
+/// A safetensors file whose header has been read and checked. It needs no device, and reads no tensor until asked.
+pub struct WeightFile {
+    path: PathBuf,
+    bytes: Bytes,
+    header: Header,
+}
+
+enum Bytes {
+    File(File),
+    Memory(Box<dyn AsRef<[u8]> + Send + Sync>),
+}
+
+impl WeightFile {
+    /// Opens a file. It is read with ordinary reads, so one that shrinks later gives an error, not a signal.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let io = |error| Error::Io { path: path.to_owned(), error };
+        // Checked before opening, because opening a pipe can wait for ever.
+        if !path.metadata().map_err(io)?.is_file() {
+            return Err(Error::InvalidFile { path: path.to_owned(), problem: "is not a regular file".into() });
+        }
+        let file = File::open(path).map_err(io)?;
+        let len = file.metadata().map_err(io)?.len();
+        Self::new(path.to_owned(), Bytes::File(file), len)
+    }
+
+    /// Takes a file that is already in memory: a `memmap2::Mmap` or `MmapMut`, a `Vec<u8>` or a static slice.
+    ///
+    /// `name` stands for it in messages. The driver is never given this memory, only pinned copies of it.
+    pub fn from_memory(name: impl Into<PathBuf>, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        let len = bytes.as_ref().len() as u64;
+        Self::new(name.into(), Bytes::Memory(Box::new(bytes)), len)
+    }
+
+    fn new(path: PathBuf, bytes: Bytes, len: u64) -> Result<Self> {
+        let file = Self { path, bytes, header: Header::default() };
+        let start = file.read_range(0, len.min(256) as usize)?;
+        let json = file.read_range(8, header::header_len(&start, len).map_err(|problem| file.invalid(problem))?)?;
+        let header = header::parse(&json, len).map_err(|problem| file.invalid(problem))?;
+        Ok(Self { header, ..file })
+    }
+
+    /// The path that it was opened from, or the name that it was given.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The tensors' names, sorted.
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.header.tensors.keys().map(String::as_str)
+    }
+
+    /// The shape and type of a tensor, if the file has it.
+    pub fn info(&self, name: &str) -> Option<&WeightInfo> {
+        self.header.tensors.get(name)
+    }
+
+    /// The header's `__metadata__`.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.header.metadata
+    }
+
+    /// Reads one tensor's little-endian bytes into host memory.
+    pub fn read(&self, name: &str) -> Result<Vec<u8>> {
+        let info = self.require(name)?;
+        self.read_range(info.range.start, info.byte_len())
+    }
+
+    pub(super) fn require(&self, name: &str) -> Result<&WeightInfo> {
+        self.info(name).ok_or_else(|| Error::MissingTensor { path: self.path.clone(), name: name.to_owned() })
+    }
+
+    pub(super) fn invalid(&self, problem: String) -> Error {
+        Error::InvalidFile { path: self.path.clone(), problem }
+    }
+
+    fn read_range(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = bytemuck::allocation::try_zeroed_vec(len)
+            .map_err(|()| self.invalid(format!("needs {} of host memory, which is not free", ByteSize(len))))?;
+        self.read_at(offset, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Fills `out` from `offset`. Many threads may call it at once.
+    pub(super) fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let result = match &self.bytes {
+            Bytes::File(file) => read_exact_at(file, offset, out),
+            Bytes::Memory(bytes) => {
+                let source = (**bytes).as_ref().get(offset as usize..offset as usize + out.len());
+                source.map(|source| out.copy_from_slice(source)).ok_or(io::ErrorKind::UnexpectedEof.into())
+            }
+        };
+        result.map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => {
+                self.invalid("shrank while it was being read; load it again once nothing is writing to it".into())
+            }
+            _ => Error::Io { path: self.path.clone(), error },
+        })
+    }
+}
+
+#[cfg(unix)]
+fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
+}
+
+#[cfg(windows)]
+fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    let mut done = 0;
+    while done < out.len() {
+        match std::os::windows::fs::FileExt::seek_read(file, &mut out[done..], offset + done as u64)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            read => done += read,
+        }
+    }
+    Ok(())
+}
+
+impl fmt::Debug for WeightFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "WeightFile({}, {} tensors)", self.path.display(), self.header.tensors.len())
+    }
+}

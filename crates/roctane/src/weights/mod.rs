@@ -1,0 +1,9 @@
+//! Safetensors files, and loading them onto a device.
+
+mod file;
+mod header;
+mod load;
+
+pub use file::WeightFile;
+pub use header::WeightInfo;
+pub use load::{LoadOptions, LoadProgress};
