@@ -1,1 +1,53 @@
-//! Roctane's GPU kernel sources.
+//! Roctane's GPU kernel sources, embedded so that the runtime can compile them for the chip that it finds.
+//!
+//! This crate is a part of `roctane` and has no stable interface of its own.
+
+/// A kernel file or a header.
+#[derive(Debug)]
+pub struct Source {
+    /// The file's name, by which it is included.
+    pub name: &'static str,
+    /// HIP C++ with no system includes.
+    pub text: &'static str,
+}
+
+// Names are unique, and comparing them keeps the lookup at each launch cheap.
+impl PartialEq for Source {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Source {}
+
+impl std::hash::Hash for Source {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+macro_rules! source {
+    ($name:literal) => {
+        Source { name: $name, text: include_str!(concat!("../", $name)) }
+    };
+}
+
+/// The headers that kernel files may include.
+pub static HEADERS: &[Source] = &[source!("chip.h"), source!("values.h"), source!("tile.h"), source!("product.h")];
+
+/// Attention with an online softmax.
+pub static ATTENTION: Source = source!("attention.hip");
+/// Dense 3x3 convolution, with or without a folded upsample.
+pub static CONV: Source = source!("conv.hip");
+/// Copies, casts and pointwise arithmetic.
+pub static ELEMENTWISE: Source = source!("elementwise.hip");
+/// Matrix products and general convolution.
+pub static GEMM: Source = source!("gemm.hip");
+/// Constants, ramps and random values.
+pub static GENERATE: Source = source!("generate.hip");
+/// GroupNorm's statistics.
+pub static NORM: Source = source!("norm.hip");
+/// Packing of matrix operands.
+pub static PACK: Source = source!("pack.hip");
+/// The sum of a tensor.
+pub static SUM: Source = source!("sum.hip");

@@ -1,0 +1,147 @@
+// softmax(scale * Q K^T) V with an online softmax, for any head width. No matrix of all scores exists.
+//
+// Layouts: Q is packed as the left operand, K and V as right operands, all padded with zeros to whole blocks. The
+// output is [batch][query][column].
+// Tile: a block takes WAVES_DOWN * ROWS * 16 queries and WAVES_ACROSS * COLUMNS * 32 output columns, and walks the
+// keys WAVES_ACROSS * 32 at a time. A VAE's one head is 512 wide, too wide for one wave's registers. So the waves
+// across first score different keys, then trade probabilities through LDS and sum different columns.
+// Speed: each block reads all of K and V, so it is bound by the cache's bandwidth unless it holds many queries.
+// AHEAD steps of both are in flight.
+#include "tile.h"
+
+constexpr int THREADS = WAVES_DOWN * WAVES_ACROSS * WAVE;
+constexpr int BLOCK_QUERIES = WAVES_DOWN * ROWS * TILE_ROWS, BLOCK_KEYS = WAVES_ACROSS * TILE_COLUMNS;
+constexpr int KEY_STEPS = BLOCK_KEYS / DEPTH, PITCH = BLOCK_KEYS + PIECE;
+constexpr int LANE_QUERIES = ROWS * LANE_ROWS;
+static_assert(KEY_STEPS % AHEAD == 0, "the loops take AHEAD steps at a time");
+
+// Mirrored by `AttentionArgs` in the runtime.
+struct AttentionArgs {
+  const T* queries;  // [batch][tile of queries][step of the head]
+  const T* keys;     // [batch][tile of keys][step of the head]
+  const T* values;   // [batch][tile of columns][step of keys]
+  T* output;
+  int query_count, key_count, width;
+  int steps;  // of the head's width, padded to a multiple of AHEAD
+  float scale;
+  u32 column_blocks, query_blocks, first_block;
+};
+
+// Adds ROWS x N tile products over `steps` steps. The right operands stream from memory, `stride` apart.
+template <int N, class LoadLeft>
+DEVICE void accumulate(Sums (&sums)[ROWS][N], const T* right, i64 stride, int steps, LoadLeft left_at) {
+  Right ring[AHEAD][N];
+  UNROLL for (int s = 0; s < AHEAD; s++)
+    UNROLL for (int j = 0; j < N; j++) ring[s][j] = load_packed<Right>(right + j * stride + s * RIGHT_SIZE);
+  _Pragma("unroll 1") for (int step = 0; step < steps; step += AHEAD) {
+    right += AHEAD * RIGHT_SIZE;
+    UNROLL for (int s = 0; s < AHEAD; s++) {
+      UNROLL for (int i = 0; i < ROWS; i++) {
+        const Left left = left_at(i, step + s);
+        UNROLL for (int j = 0; j < N; j++) multiply(sums[i][j], left, ring[s][j]);
+      }
+      if (step + AHEAD < steps) {
+        UNROLL for (int j = 0; j < N; j++) ring[s][j] = load_packed<Right>(right + j * stride + s * RIGHT_SIZE);
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) attention(const AttentionArgs args) {
+  alignas(16) __shared__ T probabilities[BLOCK_QUERIES * PITCH];
+  // For each query and wave across: the largest score of this round, and the sum of the weights so far.
+  alignas(16) __shared__ float peaks[BLOCK_QUERIES][WAVES_ACROSS], totals[BLOCK_QUERIES][WAVES_ACROSS];
+
+  u32 block = args.first_block + blockIdx.x;
+  const int query_block = block % args.query_blocks;
+  block /= args.query_blocks;
+  const int column_block = block % args.column_blocks;
+  const i64 batch = block / args.column_blocks;
+  const int index = wave(), across = index % WAVES_ACROSS, first_row = index / WAVES_ACROSS * ROWS * TILE_ROWS;
+  const int first_column = (column_block * WAVES_ACROSS + across) * COLUMNS * TILE_COLUMNS;
+  const bool leader = (lane() & COLUMN_LANE_BITS) == 0;
+  const auto row_of = [&](int q) { return first_row + q / LANE_ROWS * TILE_ROWS + lane_row(q % LANE_ROWS); };
+
+  const int rounds = (args.key_count + BLOCK_KEYS - 1) / BLOCK_KEYS;
+  const i64 depth = args.steps * DEPTH, padded_keys = i64(rounds) * BLOCK_KEYS;
+  const i64 padded_width = args.column_blocks * WAVES_ACROSS * COLUMNS * TILE_COLUMNS;
+  const T* queries = args.queries + ((batch * args.query_blocks + query_block) * BLOCK_QUERIES + first_row) * depth +
+                     packed_offset<Left>();
+  const T* keys = args.keys + (batch * padded_keys + across * TILE_COLUMNS) * depth + packed_offset<Right>();
+  const T* values = args.values + (batch * padded_width + first_column) * padded_keys + packed_offset<Right>();
+
+  Sums sums[ROWS][COLUMNS];
+  float peak[LANE_QUERIES];
+  UNROLL for (int i = 0; i < ROWS; i++)
+    UNROLL for (int j = 0; j < COLUMNS; j++) clear(sums[i][j]);
+  UNROLL for (int q = 0; q < LANE_QUERIES; q++) {
+    peak[q] = -infinity();
+    if (leader) totals[row_of(q)][across] = 0.f;
+  }
+
+  _Pragma("unroll 1") for (int round = 0; round < rounds; round++) {
+    Sums scores[ROWS][1];
+    UNROLL for (int i = 0; i < ROWS; i++) clear(scores[i][0]);
+    accumulate(scores, keys, 0, args.steps,
+               [&](int i, int step) { return load_packed<Left>(queries + (i * args.steps + step) * LEFT_SIZE); });
+
+    // Scores become exponents of two, and keys past the end get none of the weight.
+    const int keys_left = args.key_count - round * BLOCK_KEYS - across * TILE_COLUMNS;
+    UNROLL for (int q = 0; q < LANE_QUERIES; q++) {
+      Sums& tile = scores[q / LANE_ROWS][0];
+      float largest = -infinity();
+      UNROLL for (int c = 0; c < LANE_RUNS; c++)
+        UNROLL for (int e = 0; e < RUN; e++) {
+          const float score = tile.get(q % LANE_ROWS, c, e) * (args.scale * LOG2_E);
+          const float masked = lane_column(c) + e < keys_left ? score : -infinity();
+          tile.set(q % LANE_ROWS, c, e, masked);
+          largest = fmaxf(largest, masked);
+        }
+      largest = max_across<COLUMN_LANE_BITS>(largest);
+      if (leader) peaks[row_of(q)][across] = largest;
+    }
+    __syncthreads();
+
+    UNROLL for (int q = 0; q < LANE_QUERIES; q++) {
+      const int i = q / LANE_ROWS, r = q % LANE_ROWS;
+      float others[WAVES_ACROSS], largest = peak[q], total = 0.f;
+      load_values(peaks[row_of(q)], others);
+      UNROLL for (int w = 0; w < WAVES_ACROSS; w++) largest = fmaxf(largest, others[w]);
+      const float decay = fast_exp2(peak[q] - largest);
+      peak[q] = largest;
+      UNROLL for (int c = 0; c < LANE_RUNS; c++) {
+        float weights[RUN];
+        UNROLL for (int e = 0; e < RUN; e++) {
+          weights[e] = fast_exp2(scores[i][0].get(r, c, e) - largest);
+          total += weights[e];
+          UNROLL for (int j = 0; j < COLUMNS; j++) sums[i][j].set(r, c, e, sums[i][j].get(r, c, e) * decay);
+        }
+        store_as(probabilities + row_of(q) * PITCH + across * TILE_COLUMNS + lane_column(c), pack(weights));
+      }
+      total = sum_across<COLUMN_LANE_BITS>(total);
+      if (leader) totals[row_of(q)][across] = fmaf(totals[row_of(q)][across], decay, total);
+    }
+    __syncthreads();
+
+    accumulate(sums, values, padded_keys * TILE_COLUMNS, KEY_STEPS, [&](int i, int step) {
+      return load_left(probabilities + (first_row + i * TILE_ROWS) * PITCH + step * DEPTH, PITCH);
+    });
+    keys += BLOCK_KEYS * depth;
+    values += KEY_STEPS * RIGHT_SIZE;
+  }
+
+  UNROLL for (int q = 0; q < LANE_QUERIES; q++) {
+    const int query = query_block * BLOCK_QUERIES + row_of(q);
+    float total = 0.f;
+    UNROLL for (int w = 0; w < WAVES_ACROSS; w++) total += totals[row_of(q)][w];
+    const float share = 1.f / total;
+    UNROLL for (int j = 0; j < COLUMNS; j++)
+      UNROLL for (int c = 0; c < LANE_RUNS; c++) {
+        const int column = first_column + j * TILE_COLUMNS + lane_column(c);
+        float run[RUN];
+        UNROLL for (int e = 0; e < RUN; e++) run[e] = sums[q / LANE_ROWS][j].get(q % LANE_ROWS, c, e) * share;
+        if (query < args.query_count && column < args.width)
+          store_run<ALIGNED>(args.output + (batch * args.query_count + query) * args.width + column, run, args.width - column);
+      }
+  }
+}

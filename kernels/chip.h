@@ -1,0 +1,109 @@
+// What differs by chip, short of the matrix tile (tile.h): the wave, its shuffles, 16-bit types and fast maths.
+//
+// Every program is compiled with WAVE (32 or 64) and DTYPE (the element type T) defined. There are no system
+// includes, because hiprtc has none and ROCm 7 no longer predefines the fixed-width integers.
+#pragma once
+
+#define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+// The codes of `dtype_code` in the runtime's ops/launch.rs. The last four are only converted and filled.
+#define F32 0
+#define F16 1
+#define BF16 2
+#define F64 3
+#define U8 4
+#define F8E4M3 5
+#define F8E5M2 6
+
+struct f8e4m3 { u8 bits; };
+struct f8e5m2 { u8 bits; };
+
+template <int CODE> struct Element;
+template <> struct Element<F32> { typedef float Type; };
+template <> struct Element<F16> { typedef f16 Type; };
+template <> struct Element<BF16> { typedef bf16 Type; };
+template <> struct Element<F64> { typedef double Type; };
+template <> struct Element<U8> { typedef u8 Type; };
+template <> struct Element<F8E4M3> { typedef f8e4m3 Type; };
+template <> struct Element<F8E5M2> { typedef f8e5m2 Type; };
+typedef Element<DTYPE>::Type T;
+
+template <class To, class From> DEVICE To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From), "a reinterpretation keeps the size");
+#ifdef __CUDA_ARCH__
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+#else
+  return __builtin_bit_cast(To, from);
+#endif
+}
+
+DEVICE int lane() { return threadIdx.x % WAVE; }
+
+// Rounds to nearest even. The sum would carry some NaNs into the sign bit, so they are set apart.
+DEVICE u32 round_to_bf16(float value) {
+  const u32 bits = bits_as<u32>(value);
+  return value != value ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+}
+
+#ifdef __CUDA_ARCH__
+
+DEVICE int wave() { return __shfl_sync(~0u, int(threadIdx.x / WAVE), 0); }
+DEVICE float shuffle(float value, int from) { return __shfl_sync(~0u, value, from); }
+DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float f16_value(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+DEVICE u32 round_to_f16(float value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+#else
+
+// Telling the compiler that the value is uniform moves the addresses built on it into scalar registers.
+DEVICE int wave() { return __builtin_amdgcn_readfirstlane(int(threadIdx.x / WAVE)); }
+DEVICE float shuffle(float value, int from) { return __shfl(value, from); }
+DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask); }
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float f16_value(u16 bits) { return bits_as<_Float16>(bits); }
+DEVICE u32 round_to_f16(float value) { return bits_as<u16>(_Float16(value)); }
+
+#endif
+
+// Two values rounded to T, a 16-bit type, in one word.
+DEVICE u32 round_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 word;
+  if (DTYPE == F16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+#else
+  return DTYPE == F16 ? round_to_f16(low) | round_to_f16(high) << 16 : round_to_bf16(low) | round_to_bf16(high) << 16;
+#endif
+}

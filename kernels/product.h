@@ -1,0 +1,173 @@
+// What conv.hip and gemm.hip share: their arguments, how blocks divide the work, and the fused steps before and
+// after the product.
+//
+// A block is WAVES_DOWN x WAVES_ACROSS waves, and a wave holds ROWS x COLUMNS tiles. Rows are output pixels and
+// columns are output channels. ALIGNED promises that channels are consecutive and come in whole, aligned runs.
+#pragma once
+#include "tile.h"
+
+constexpr int THREADS = WAVES_DOWN * WAVES_ACROSS * WAVE;
+
+struct Strides { i64 image, y, x; };
+
+// Mirrored by `ProductArgs` in the runtime. Strides count elements; optional pointers may be null.
+struct ProductArgs {
+  const T* input;
+  const T* filter;       // packed: [group or phase][column tile][chunk of channels][tap][step]
+  const float* bias;     // optional: [output channel]
+  const float* affine;   // optional: [image][scale, shift][input channel], applied as the input is read
+  const T* residual;     // optional; may be the output itself
+  T* output;
+  Moment* moments;       // optional: [image][four output channels][slot]
+  Strides input_strides, residual_strides, output_strides;
+  i64 input_channel_stride, filter_image_stride;
+  int channels, out_channels;  // of one group
+  int groups;
+  int phase_bits;              // 1 when a 2x upsample is folded in: each of four phases writes every other pixel
+  int height, width, out_height, out_width;  // the output's are those of one phase
+  int kernel_height, kernel_width, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
+  int input_activation, output_activation;
+  u32 column_blocks, row_blocks, first_block, unused;
+};
+
+// One wave's share. Blocks that read the same pixels are neighbours, so that all but the first find them in cache.
+struct Share {
+  int image, group, row_block, phase_y, phase_x;
+  int wave_down, first_column;
+  int chunks;
+  i64 slot, slots;
+
+  METHOD explicit Share(const ProductArgs& args) {
+    u32 block = args.first_block + blockIdx.x;
+    const int phases = 1 << 2 * args.phase_bits;
+    const int column_block = block % args.column_blocks;
+    block /= args.column_blocks;
+    const int phase = block & (phases - 1);
+    block >>= 2 * args.phase_bits;
+    group = block % args.groups;
+    block /= args.groups;
+    row_block = block % args.row_blocks;
+    image = block / args.row_blocks;
+    phase_y = phase / 2, phase_x = phase % 2;
+    const int index = wave();
+    wave_down = index / WAVES_ACROSS;
+    first_column = (column_block * WAVES_ACROSS + index % WAVES_ACROSS) * COLUMNS * TILE_COLUMNS;
+    chunks = (args.channels + CHUNK - 1) / CHUNK;
+    slot = (i64(row_block) * phases + phase) * WAVES_DOWN + wave_down;
+    slots = i64(args.row_blocks) * phases * WAVES_DOWN;
+  }
+
+  // This lane's start in the filter for the wave's j-th column tile. A tile past the end repeats the last one.
+  METHOD const T* filter(const ProductArgs& args, int j) const {
+    const int tiles = (args.out_channels + TILE_COLUMNS - 1) / TILE_COLUMNS;
+    const int tile = min(first_column / TILE_COLUMNS + j, tiles - 1), matrix = group + 2 * phase_y + phase_x;
+    const i64 tile_size = i64(chunks) * args.kernel_height * args.kernel_width * CHUNK * TILE_COLUMNS;
+    return args.filter + image * args.filter_image_stride + (i64(matrix) * tiles + tile) * tile_size +
+           packed_offset<Right>();
+  }
+};
+
+// An output pixel of one phase.
+struct Pixel { int y, x; bool inside; };
+
+typedef Sums WaveSums[ROWS][COLUMNS];
+
+DEVICE void start_from_bias(WaveSums& sums, const ProductArgs& args, const Share& share) {
+  UNROLL for (int j = 0; j < COLUMNS; j++)
+    UNROLL for (int c = 0; c < LANE_RUNS; c++)
+      UNROLL for (int e = 0; e < RUN; e++) {
+        const int column = share.first_column + j * TILE_COLUMNS + lane_column(c) + e;
+        const bool biased = args.bias && column < args.out_channels;
+        const float bias = biased ? args.bias[share.group * args.out_channels + column] : 0.f;
+        UNROLL for (int i = 0; i < ROWS; i++)
+          UNROLL for (int r = 0; r < LANE_ROWS; r++) sums[i][j].set(r, c, e, bias);
+      }
+}
+
+// The sums of the runs that start at one column, over all of a lane's pixels.
+typedef float Runs[ROWS * LANE_ROWS][RUN];
+typedef Pixel Pixels[ROWS * LANE_ROWS];
+
+DEVICE i64 offset_of(const Pixel& pixel, const Strides& strides, const ProductArgs& args, const Share& share) {
+  return share.image * strides.image + ((pixel.y << args.phase_bits) + share.phase_y) * strides.y +
+         ((pixel.x << args.phase_bits) + share.phase_x) * strides.x + share.group * args.out_channels;
+}
+
+// All loads come before the first store: the two tensors may be one, so the compiler could not reorder them itself.
+DEVICE void add_residual(Runs& runs, const Pixels& pixels, int column, const ProductArgs& args, const Share& share) {
+  UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
+    const T* from = args.residual + offset_of(pixels[p], args.residual_strides, args, share) + column;
+    const int room = pixels[p].inside ? args.out_channels - column : 0;
+    float values[RUN];
+    if (ALIGNED) {
+      Words<RUN / PER_WORD> words = {};
+      if (room > 0) words = load_as<Words<RUN / PER_WORD>>(from);
+      unpack(words, values);
+    } else {
+      UNROLL for (int e = 0; e < RUN; e++) values[e] = e < room ? widen(from[e]) : 0.f;
+    }
+    UNROLL for (int e = 0; e < RUN; e++) runs[p][e] += values[e];
+  }
+}
+
+// Leaves the next GroupNorm the moments of each four channels over the wave's pixels, so it need not read the output.
+DEVICE void write_moments(const Runs& runs, const Pixels& pixels, int column, const ProductArgs& args,
+                          const Share& share) {
+  float count = 0.f;
+  UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) count += pixels[p].inside ? 4.f : 0.f;
+  count = sum_across<ROW_LANE_BITS>(count);
+  UNROLL for (int first = 0; first < RUN; first += 4) {
+    // The wave's first pixel is inside the image if any is.
+    const float pivot = shuffle(runs[0][first], lane() & COLUMN_LANE_BITS);
+    float sum = 0.f, squares = 0.f;
+    UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++)
+      if (pixels[p].inside) {
+        UNROLL for (int e = first; e < first + 4; e++) {
+          const float distance = runs[p][e] - pivot;
+          sum += distance;
+          squares = fmaf(distance, distance, squares);
+        }
+      }
+    sum = sum_across<ROW_LANE_BITS>(sum);
+    squares = sum_across<ROW_LANE_BITS>(squares);
+    if ((lane() & ROW_LANE_BITS) == 0 && column + first < args.out_channels) {
+      const i64 quad = ((i64(share.image) * args.groups + share.group) * args.out_channels + column + first) / 4;
+      args.moments[quad * share.slots + share.slot] = moment_about(pivot, count, sum, squares);
+    }
+  }
+}
+
+// Adds the residual, applies ReLU if asked, stores, and gathers moments.
+DEVICE void finish(const WaveSums& sums, const Pixels& pixels, const ProductArgs& args, const Share& share) {
+  UNROLL for (int j = 0; j < COLUMNS; j++)
+    UNROLL for (int c = 0; c < LANE_RUNS; c++) {
+      const int column = share.first_column + j * TILE_COLUMNS + lane_column(c);
+      Runs runs;
+      UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++)
+        UNROLL for (int e = 0; e < RUN; e++) runs[p][e] = sums[p / LANE_ROWS][j].get(p % LANE_ROWS, c, e);
+      if (args.residual) add_residual(runs, pixels, column, args, share);
+      if (args.output_activation == RELU) {
+        UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) activate(RELU, runs[p]);
+      }
+      UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++)
+        if (pixels[p].inside && column < args.out_channels) {
+          T* to = args.output + offset_of(pixels[p], args.output_strides, args, share) + column;
+          store_run<ALIGNED>(to, runs[p], args.out_channels - column);
+        }
+      if (ALIGNED && args.moments) write_moments(runs, pixels, column, args, share);
+    }
+}
+
+// A norm's scale and shift for one piece of channels.
+struct PieceAffine {
+  float scale[PIECE], shift[PIECE];
+
+  METHOD Piece apply(const Piece& piece, int activation) const {
+    float values[PIECE];
+    unpack(piece, values);
+    UNROLL for (int e = 0; e < PIECE; e++) values[e] = fmaf(values[e], scale[e], shift[e]);
+    if (activation == SILU) activate(SILU, values);
+    else if (activation == RELU) activate(RELU, values);
+    return pack(values);
+  }
+};

@@ -1,0 +1,29 @@
+// The sum of a tensor, as one f64 for each block. The host adds those.
+//
+// Layout: contiguous. Speed: bound by memory, or on consumer cards by their f64 adder.
+#include "values.h"
+
+constexpr int THREADS = 256;
+
+// Mirrored by `SumArgs` in the runtime.
+struct SumArgs {
+  const T* input;
+  double* sums;
+  u64 count;
+};
+
+template <class E> DEVICE double widest(E x) { return widen(x); }
+DEVICE double widest(double x) { return x; }
+
+extern "C" __global__ void __launch_bounds__(THREADS) sum(const SumArgs args) {
+  __shared__ double sums[THREADS];
+  double mine = 0;
+  _Pragma("unroll 4")
+  for (u64 i = u64(blockIdx.x) * THREADS + threadIdx.x; i < args.count; i += u64(gridDim.x) * THREADS) mine += widest(args.input[i]);
+  for (int span = THREADS / 2; span > 0; span /= 2) {
+    if (threadIdx.x >= span && threadIdx.x < 2 * span) sums[threadIdx.x] = mine;
+    __syncthreads();
+    if (threadIdx.x < span) mine += sums[threadIdx.x + span];
+  }
+  if (threadIdx.x == 0) args.sums[blockIdx.x] = mine;
+}
