@@ -1,1 +1,41 @@
 //! VAE models, their file formats and exact tiling on Roctane.
+//!
+//! A [`Model`], a [`Latent`] and an [`Image`] live on the host, and are checked in full before a device is needed.
+//! A [`Decoder`] or an [`Encoder`] is one half of a model on a device.
+//!
+//! ```no_run
+//! use roctane::{Device, DeviceOptions};
+//! use roctane_vae::{Decoder, Latent, LatentRange, Model, Options};
+//!
+//! let model = Model::open("sdxl_vae.safetensors")?;
+//! let latent = Latent::read("ComfyUI_00001_.latent", LatentRange::Vae)?;
+//! let device = Device::open(DeviceOptions::new())?;
+//! let (image, _report) = Decoder::load(&device, &model, Options::new())?.decode(&latent)?;
+//! image.write("image.safetensors")?;
+//! # Ok::<(), roctane_vae::Error>(())
+//! ```
+//!
+//! # Cargo features
+//! - `pictures`: [`Image`] reads PNG, JPEG and WebP, and writes PNG.
+//! - `hub`: [`Model::open`] takes the name of a Hugging Face repository.
+
+mod decoder;
+mod encoder;
+mod error;
+mod formats;
+mod image;
+mod latent;
+mod model;
+mod options;
+mod report;
+mod scaling;
+
+pub use self::decoder::Decoder;
+pub use self::encoder::Encoder;
+pub use self::error::{Error, Result};
+pub use self::image::Image;
+pub use self::latent::{Latent, LatentRange};
+pub use self::model::Model;
+pub use self::options::{Options, Precision, Progress};
+pub use self::report::{AlgorithmUse, Report};
+pub use self::scaling::Scaling;

@@ -1,0 +1,128 @@
+//! What can go wrong, each with its cause and remedy.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// The result of every fallible call in this crate.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failure. Its message is one line, and already includes its cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The runtime failed: no device, too little memory, a weight file that is no safetensors file.
+    #[error(transparent)]
+    Runtime(#[from] roctane::Error),
+
+    /// The system refused to read or write a file.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// `read` or `write`.
+        action: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+
+    /// A file does not hold what it should, or holds something that is not supported.
+    #[error("{}: {problem}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong, and what to do.
+        problem: String,
+    },
+
+    /// A latent belongs to another model family than the VAE.
+    #[error(
+        "the latent has {latent} channels{}, but {} takes {model}{}; use the VAE of the latent's model family \
+         (its shape is read as batch, channels, height, width)",
+        family(*latent), path.display(), family(*model)
+    )]
+    #[non_exhaustive]
+    Channels {
+        /// The latent's channels.
+        latent: usize,
+        /// The channels that the decoder takes.
+        model: usize,
+        /// The model.
+        path: PathBuf,
+    },
+
+    /// A latent is in the sampler's range, and the model's files do not say how to undo that.
+    #[error(
+        "the latent is in the sampler's range, but {} has no config that gives its scale{}; \
+         name it with --scaling or Model::with_scaling",
+        path.display(), lookalikes(*channels)
+    )]
+    #[non_exhaustive]
+    UnknownScaling {
+        /// The model.
+        path: PathBuf,
+        /// The channels that the decoder takes.
+        channels: usize,
+    },
+
+    /// Values or options from the caller cannot be used.
+    #[error("{0}")]
+    Input(String),
+
+    /// A name is no local path, and could not be fetched from the Hugging Face Hub either.
+    #[error("there is no file or folder {name}, and as a Hugging Face repository {problem}")]
+    #[non_exhaustive]
+    Hub {
+        /// The name as it was given.
+        name: String,
+        /// Why the repository could not be used.
+        problem: String,
+    },
+
+    /// The caller's progress callback asked to stop.
+    #[error("cancelled")]
+    Cancelled,
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, problem: impl Into<String>) -> Self {
+        Self::File { path: path.to_owned(), problem: problem.into() }
+    }
+
+    pub(crate) fn reading(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { action: "read", path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn writing(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Io { action: "write", path: path.to_owned(), cause }
+    }
+}
+
+fn family(channels: usize) -> &'static str {
+    match channels {
+        4 => " (SD 1.5, SD 2 or SDXL)",
+        16 => " (SD3 or FLUX.1)",
+        32 => " (FLUX.2)",
+        128 => " (FLUX.2, still packed in 2x2 patches)",
+        _ => "",
+    }
+}
+
+fn lookalikes(channels: usize) -> &'static str {
+    match channels {
+        4 => " (sd15 and sdxl differ in nothing else)",
+        16 => " (sd3 and flux1 differ in nothing else)",
+        _ => "",
+    }
+}
+
+/// Joins the first few of `items` for a message, and counts the rest.
+pub(crate) fn list(items: &[impl AsRef<str>], separator: &str) -> String {
+    const SHOWN: usize = 12;
+    let shown: Vec<_> = items.iter().take(SHOWN).map(|item| item.as_ref().replace(char::is_control, "?")).collect();
+    match items.len().saturating_sub(SHOWN) {
+        0 => shown.join(separator),
+        more => format!("{}{separator}and {more} more", shown.join(separator)),
+    }
+}

@@ -1,0 +1,83 @@
+//! PNG, JPEG and WebP.
+
+use std::io::{self, BufReader, Write};
+use std::path::Path;
+
+use image::codecs::png::{CompressionType, FilterType, PngEncoder};
+use image::metadata::Orientation;
+use image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageEncoder, ImageError, ImageReader, Limits};
+
+use super::{Array, failed_download, open, read_start};
+use crate::{Error, Result};
+
+/// 16384 px a side.
+const MAX_PIXELS: u64 = 1 << 28;
+
+/// Reads a picture as upright RGB planes from -1 to 1. Its first bytes, not its name, say which format it is.
+pub(crate) fn read(path: &Path) -> Result<Array> {
+    let reader = ImageReader::new(BufReader::new(open(path)?.0)).with_guessed_format().map_err(Error::reading(path))?;
+    if !reader.format().is_some_and(|format| format.reading_enabled()) {
+        let other = "this is not a PNG, JPEG or WebP picture; convert it to one of them";
+        return Err(Error::file(path, failed_download(&read_start(path, 64)?).unwrap_or(other)));
+    }
+    let picture = decode(reader).map_err(|problem| Error::file(path, problem))?;
+    let shape = vec![3, picture.height() as usize, picture.width() as usize];
+    let values = match picture.color().bytes_per_pixel() / picture.color().channel_count() {
+        1 => planes(&picture.into_rgb8(), u8::MAX.into()),
+        _ => planes(&picture.into_rgb16(), u16::MAX.into()),
+    };
+    Ok(Array { shape, values })
+}
+
+fn decode(mut reader: ImageReader<impl io::BufRead + io::Seek>) -> std::result::Result<DynamicImage, String> {
+    let damaged = |error: ImageError| format!("the picture is damaged or truncated: {}", error.to_string().trim());
+    let mut limits = Limits::default();
+    limits.max_alloc = Some(8 * MAX_PIXELS);
+    reader.limits(limits);
+    let mut decoder = reader.into_decoder().map_err(damaged)?;
+    let (width, height) = decoder.dimensions();
+    if u64::from(width) * u64::from(height) > MAX_PIXELS {
+        return Err(format!("the picture is {width}x{height}, past the limit of {MAX_PIXELS} pixels"));
+    }
+    // Viewers show a picture with damaged EXIF data as it is stored.
+    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    let mut picture = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+    picture.apply_orientation(orientation);
+    Ok(picture)
+}
+
+fn planes<T: Copy + Into<f32>>(rgb: &[T], white: f32) -> Vec<f32> {
+    let mut values = Vec::with_capacity(rgb.len());
+    for channel in 0..3 {
+        values.extend(rgb.chunks_exact(3).map(|pixel| pixel[channel].into() / white * 2.0 - 1.0));
+    }
+    values
+}
+
+/// The PNG colour type for a number of channels.
+pub(crate) fn colour_type(channels: usize) -> Option<ExtendedColorType> {
+    match channels {
+        1 => Some(ExtendedColorType::L8),
+        3 => Some(ExtendedColorType::Rgb8),
+        4 => Some(ExtendedColorType::Rgba8),
+        _ => None,
+    }
+}
+
+/// Writes planes from -1 to 1 as an 8-bit PNG, clamping what lies outside.
+pub(crate) fn write_png(
+    stream: &mut dyn Write,
+    [channels, height, width]: [usize; 3],
+    planes: &[f32],
+) -> io::Result<()> {
+    let colour = colour_type(channels).ok_or(io::ErrorKind::InvalidInput)?;
+    let mut pixels = vec![0; planes.len()];
+    for (channel, plane) in planes.chunks_exact(height * width).enumerate() {
+        for (pixel, value) in pixels.chunks_exact_mut(channels).zip(plane) {
+            pixel[channel] = ((value + 1.0) * 127.5).round() as u8;
+        }
+    }
+    // Tighter compression would take longer than the decode.
+    let encoder = PngEncoder::new_with_quality(stream, CompressionType::Fast, FilterType::Adaptive);
+    encoder.write_image(&pixels, width as u32, height as u32, colour).map_err(io::Error::other)
+}

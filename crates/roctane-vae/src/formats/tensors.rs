@@ -1,0 +1,47 @@
+//! Safetensors files whose tensors the host itself uses.
+
+use std::io::{self, Write};
+
+use roctane::WeightFile;
+use serde_json::{Map, Value, json};
+
+use super::{Array, floats, value_count};
+use crate::error::list;
+use crate::{Error, Result};
+
+/// The name of the file's one tensor. `what` is the thing that the file should hold.
+pub(crate) fn only_name<'a>(file: &'a WeightFile, what: &str) -> Result<&'a str> {
+    let names: Vec<_> = file.names().collect();
+    let problem = match names[..] {
+        [name] => return Ok(name),
+        [] => format!("it holds no tensors, but {what} is one"),
+        [_, _] | [_, _, _] => format!("it holds {}, but {what} is one tensor; save it alone", list(&names, ", ")),
+        _ => format!("it holds {} tensors, but {what} is one; is this a model?", names.len()),
+    };
+    Err(Error::file(file.path(), problem))
+}
+
+pub(crate) fn read(file: &WeightFile, name: &str) -> Result<Array> {
+    let refuse = |problem| Error::file(file.path(), problem);
+    let info = file.info(name).ok_or_else(|| refuse(format!("{name:?} is missing")))?;
+    let no_float = || refuse(format!("{name:?} has the type {:?}; save it as floats", info.dtype_name()));
+    let dtype = info.dtype().filter(|&dtype| floats::is_float(dtype)).ok_or_else(no_float)?;
+    value_count(info.shape()).map_err(refuse)?;
+    Ok(Array { shape: info.shape().to_vec(), values: floats::to_f32(dtype, &file.read(name)?).ok_or_else(no_float)? })
+}
+
+/// Writes f32 tensors, each given as its name, shape and values, with no copy of them in memory.
+pub(crate) fn write(stream: &mut dyn Write, tensors: &[(&str, &[usize], &[f32])]) -> io::Result<()> {
+    let mut header = Map::new();
+    let mut end = 0;
+    for (name, shape, values) in tensors {
+        let start = end;
+        end += size_of_val(*values);
+        header.insert(name.to_string(), json!({ "dtype": "F32", "shape": shape, "data_offsets": [start, end] }));
+    }
+    let mut header = Value::Object(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    stream.write_all(&(header.len() as u64).to_le_bytes())?;
+    stream.write_all(&header)?;
+    tensors.iter().try_for_each(|(_, _, values)| floats::write(stream, values))
+}

@@ -1,0 +1,140 @@
+//! Latents on the host, and their files.
+
+use std::fmt;
+use std::io::BufReader;
+use std::path::Path;
+
+use roctane::WeightFile;
+
+use crate::formats::output::Pending;
+use crate::formats::{self, Array, npy, tensors};
+use crate::{Error, Result, Scaling};
+
+const COMFY_TENSOR: &str = "latent_tensor";
+
+/// An empty tensor. ComfyUI files without it hold their values times Stable Diffusion 1.5's scale.
+const COMFY_MARKER: &str = "latent_format_version_0";
+
+/// Which of two ranges a latent's values are in. Nothing in the values tells, and the wrong one ruins the picture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LatentRange {
+    /// What the encoder gives and the decoder takes. ComfyUI's nodes pass these around.
+    Vae,
+    /// What a diffusion model works on, and what a diffusers pipeline returns. Decoding undoes the model's
+    /// [`Scaling`] first.
+    Sampler,
+}
+
+/// A batch of latents on the host: finite f32 values in NCHW order.
+#[derive(Clone, PartialEq)]
+pub struct Latent {
+    shape: [usize; 4],
+    values: Vec<f32>,
+    range: LatentRange,
+    /// ComfyUI's latents are always in a full VAE's range, which most tiny autoencoders do not take.
+    pub(crate) from_comfy: bool,
+}
+
+impl Latent {
+    /// A latent of `shape` (batch, channels, height, width). Fails on NaN, on infinity, or if the shape does not fit.
+    pub fn new(values: Vec<f32>, shape: [usize; 4], range: LatentRange) -> Result<Self> {
+        formats::check_values("latent", shape, &values).map_err(Error::Input)?;
+        Ok(Self { shape, values, range, from_comfy: false })
+    }
+
+    /// Reads a safetensors file of one tensor, a ComfyUI `.latent` or a NumPy `.npy`, with or without a batch axis.
+    ///
+    /// A ComfyUI file states its own range and comes out in [`LatentRange::Vae`], so asking for
+    /// [`LatentRange::Sampler`] is an error: the scale would be undone twice.
+    pub fn read(path: impl AsRef<Path>, range: LatentRange) -> Result<Self> {
+        let path = path.as_ref();
+        let refuse = |problem| Error::file(path, problem);
+        let (array, from_comfy) = if formats::read_start(path, npy::MAGIC.len() as u64)? == npy::MAGIC {
+            let (file, length) = formats::open(path)?;
+            (npy::read(BufReader::new(file), length).map_err(refuse)?, false)
+        } else {
+            read_safetensors(path)?
+        };
+        if from_comfy && range == LatentRange::Sampler {
+            return Err(refuse("a ComfyUI latent states its own range; read it without --scaled".into()));
+        }
+        let shape = formats::nchw("latent", &array.shape).map_err(refuse)?;
+        formats::check_values("latent", shape, &array.values).map_err(refuse)?;
+        Ok(Self { shape, values: array.values, range, from_comfy })
+    }
+
+    /// Writes a `.safetensors` file with the tensor `latent`, a ComfyUI `.latent` or a `.npy`, by the extension.
+    /// The file appears whole or not at all.
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let format = Format::of(path)?;
+        if format == Format::Comfy && self.range == LatentRange::Sampler {
+            return Err(Error::file(path, "ComfyUI would misread a latent in the sampler's range; use .safetensors"));
+        }
+        let (shape, values) = (self.shape.as_slice(), self.values.as_slice());
+        let file = Pending::create(path)?.fill(|stream| match format {
+            Format::Safetensors => tensors::write(stream, &[("latent", shape, values)]),
+            Format::Comfy => tensors::write(stream, &[(COMFY_MARKER, &[0], &[]), (COMFY_TENSOR, shape, values)]),
+            Format::Npy => npy::write(stream, self.shape, values),
+        });
+        file?.commit()
+    }
+
+    /// Fails if [`write`](Self::write) could not write to `path`. It changes nothing, so call it before long work.
+    pub fn check_writable(path: impl AsRef<Path>) -> Result<()> {
+        Format::of(path.as_ref())?;
+        Pending::create(path.as_ref()).map(drop)
+    }
+
+    /// Batch, channels, height and width.
+    pub fn shape(&self) -> [usize; 4] {
+        self.shape
+    }
+
+    /// The values, in NCHW order.
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
+    /// The range that the values are in.
+    pub fn range(&self) -> LatentRange {
+        self.range
+    }
+}
+
+impl fmt::Debug for Latent {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Latent").field("shape", &self.shape).field("range", &self.range).finish_non_exhaustive()
+    }
+}
+
+/// The latent in a safetensors file, and whether ComfyUI wrote it.
+fn read_safetensors(path: &Path) -> Result<(Array, bool)> {
+    let file = WeightFile::open(path)?;
+    if file.info(COMFY_TENSOR).is_none() {
+        return Ok((tensors::read(&file, tensors::only_name(&file, "a latent")?)?, false));
+    }
+    let mut array = tensors::read(&file, COMFY_TENSOR)?;
+    if file.info(COMFY_MARKER).is_none() {
+        array.values.iter_mut().for_each(|value| *value = Scaling::SD15.undo(*value));
+    }
+    Ok((array, true))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Safetensors,
+    Comfy,
+    Npy,
+}
+
+impl Format {
+    fn of(path: &Path) -> Result<Self> {
+        match formats::extension(path).as_str() {
+            "safetensors" => Ok(Self::Safetensors),
+            "latent" => Ok(Self::Comfy),
+            "npy" => Ok(Self::Npy),
+            _ => Err(Error::file(path, "the name of a latent must end in .safetensors, .latent or .npy")),
+        }
+    }
+}

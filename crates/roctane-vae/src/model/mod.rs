@@ -1,0 +1,256 @@
+//! A VAE's files, recognised and checked without a device.
+
+mod catalog;
+mod config;
+mod half;
+#[cfg(feature = "hub")]
+mod hub;
+mod kl;
+pub(crate) mod layers;
+mod locate;
+mod range;
+mod store;
+mod tiny;
+
+use std::borrow::Cow;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use roctane::WeightFile;
+
+use self::catalog::Catalog;
+use self::config::Config;
+pub(crate) use self::half::{Half, Weights};
+use self::layers::Network;
+use self::range::SamplerRange;
+use self::store::Store;
+use crate::error::list;
+use crate::{Error, Image, Latent, LatentRange, Progress, Result, Scaling, formats};
+
+/// FLUX.2's latents have this many channels, and its tiny autoencoder takes the same range as its full one.
+const FLUX2_CHANNELS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Side {
+    Decoder,
+    Encoder,
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if *self == Self::Decoder { "decoder" } else { "encoder" })
+    }
+}
+
+/// A VAE whose headers and config have been read and checked: an AutoencoderKL (Stable Diffusion 1 to 3, SDXL, FLUX)
+/// or a tiny autoencoder. It holds no weights and needs no device. Clones share the open files.
+#[derive(Clone)]
+pub struct Model {
+    path: PathBuf,
+    /// Or why there is none, so that a fault in one half does not keep the other from working.
+    decoder: std::result::Result<Half, String>,
+    encoder: std::result::Result<Half, String>,
+    range: SamplerRange,
+}
+
+impl Model {
+    /// Opens a safetensors file (a lone VAE or a whole checkpoint), a diffusers folder, or a pipeline folder.
+    ///
+    /// With the `hub` feature, an `owner/name` that is no local path is fetched from the Hugging Face Hub.
+    pub fn open(source: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with_progress(source, |_| {})
+    }
+
+    /// As [`open`](Self::open), and reports the bytes of each file that it downloads.
+    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
+    pub fn open_with_progress(source: impl AsRef<Path>, progress: impl FnMut(Progress)) -> Result<Self> {
+        let source = source.as_ref();
+        #[cfg(feature = "hub")]
+        let source = &hub::resolve(source, &mut { progress })?;
+        let (stores, config) = store::open(source)?;
+        Self::recognise(&stores, config)
+    }
+
+    /// Takes weights that are already open or in memory, and the text of their `config.json` if they have one.
+    pub fn from_weights(weights: WeightFile, config: Option<&str>) -> Result<Self> {
+        let config = config.map(Config::parse).transpose().map_err(|problem| Error::file(weights.path(), problem))?;
+        Self::recognise(&[Store::single(weights)], config)
+    }
+
+    /// Sets how latents in [`LatentRange::Sampler`] are scaled, in place of what the config says. A lone file cannot
+    /// tell: Stable Diffusion 1.5 and SDXL differ in nothing else, and nor do SD3 and FLUX.1.
+    #[must_use]
+    pub fn with_scaling(self, scaling: Scaling) -> Self {
+        Self { range: SamplerRange::Scaled(scaling), ..self }
+    }
+
+    /// The shape of the image that `latent` decodes to, or why this model cannot decode it.
+    pub fn decoded_shape(&self, latent: &Latent) -> Result<[usize; 4]> {
+        if latent.range() == LatentRange::Sampler {
+            self.scalings()?;
+        }
+        self.decoded_shape_of(latent.shape())
+    }
+
+    /// The shape of the latent that `image` encodes to, or why this model cannot encode it.
+    pub fn encoded_shape(&self, image: &Image) -> Result<[usize; 4]> {
+        self.encoded_shape_of(image.shape())
+    }
+
+    /// The channels of this model's latents.
+    pub fn latent_channels(&self) -> usize {
+        self.either_half().map_or(0, |(side, half)| match side {
+            Side::Decoder => half.network.in_channels,
+            Side::Encoder => half.network.out_channels,
+        })
+    }
+
+    /// The image pixels along one side of a latent pixel: 8 for every published model.
+    pub fn spatial_factor(&self) -> usize {
+        self.either_half().map_or(1, |(_, half)| half.network.factor)
+    }
+
+    pub(crate) fn decoder(&self) -> Result<&Half> {
+        self.decoder.as_ref().map_err(|problem| Error::file(&self.path, problem))
+    }
+
+    pub(crate) fn encoder(&self) -> Result<&Half> {
+        self.encoder.as_ref().map_err(|problem| Error::file(&self.path, problem))
+    }
+
+    pub(crate) fn decoded_shape_of(&self, [batch, channels, height, width]: [usize; 4]) -> Result<[usize; 4]> {
+        let Network { in_channels, out_channels, factor, .. } = self.decoder()?.network;
+        if channels != in_channels {
+            return Err(Error::Channels { latent: channels, model: in_channels, path: self.path.clone() });
+        }
+        let shape = [batch, out_channels, height.saturating_mul(factor), width.saturating_mul(factor)];
+        formats::value_count(&shape).map_err(|problem| Error::Input(format!("the image is too large: {problem}")))?;
+        Ok(shape)
+    }
+
+    pub(crate) fn encoded_shape_of(&self, [batch, channels, height, width]: [usize; 4]) -> Result<[usize; 4]> {
+        let Network { in_channels, out_channels, factor, .. } = self.encoder()?.network;
+        let path = self.path.display();
+        if channels != in_channels {
+            Err(Error::Input(format!("the image has {channels} channels, but {path} takes {in_channels}")))
+        } else if height.min(width) < factor {
+            Err(Error::Input(format!("the image is {width}x{height}, but {path} needs at least {factor}x{factor}")))
+        } else {
+            Ok([batch, out_channels, height / factor, width / factor])
+        }
+    }
+
+    /// `latent`, checked and in the range that the decoder takes.
+    pub(crate) fn decoder_input<'a>(&self, latent: &'a Latent) -> Result<Cow<'a, Latent>> {
+        self.decoded_shape(latent)?;
+        let [_, channels, height, width] = latent.shape();
+        if latent.from_comfy && self.decoder()?.network.is_tiny() && channels != FLUX2_CHANNELS {
+            tracing::warn!(
+                "ComfyUI saves latents in a full VAE's range, but a tiny autoencoder takes the sampler's; \
+                 unless a tiny encoder made this latent, decode it with the full VAE"
+            );
+        }
+        if latent.range() == LatentRange::Vae {
+            return Ok(Cow::Borrowed(latent));
+        }
+        let planes = latent.values().chunks_exact(height * width).zip(self.scalings()?.iter().cycle());
+        let values = planes.flat_map(|(plane, scaling)| plane.iter().map(|&value| scaling.undo(value)));
+        Latent::new(values.collect(), latent.shape(), LatentRange::Vae).map(Cow::Owned)
+    }
+
+    /// `image`, checked and cropped about its centre to whole latent pixels, as ComfyUI does.
+    pub(crate) fn encoder_input<'a>(&self, image: &'a Image) -> Result<Cow<'a, Image>> {
+        let [_, _, height, width] = self.encoded_shape(image)?;
+        let factor = self.encoder()?.network.factor;
+        let (height, width) = (height * factor, width * factor);
+        Ok(match image.shape() {
+            [_, _, old_height, old_width] if (old_height, old_width) == (height, width) => Cow::Borrowed(image),
+            _ => Cow::Owned(image.centre_crop(height, width)),
+        })
+    }
+
+    /// One scaling for all channels, or one for each.
+    fn scalings(&self) -> Result<&[Scaling]> {
+        let channels = self.decoder()?.network.in_channels;
+        match &self.range {
+            SamplerRange::Scaled(scaling) => Ok(std::slice::from_ref(scaling)),
+            SamplerRange::Normalised(scalings) => Ok(scalings),
+            SamplerRange::Unknown => Err(Error::UnknownScaling { path: self.path.clone(), channels }),
+            SamplerRange::Packed => Err(Error::file(
+                &self.path,
+                "this VAE's sampler packs and batch-normalises its latents, which is not undone here; \
+                 give the latent that the decoder takes, without --scaled",
+            )),
+        }
+    }
+
+    /// Opening succeeds only with at least one half.
+    fn either_half(&self) -> Option<(Side, &Half)> {
+        let decoder = self.decoder.as_ref().map(|half| (Side::Decoder, half));
+        decoder.or(self.encoder.as_ref().map(|half| (Side::Encoder, half))).ok()
+    }
+
+    /// `stores` has one entry, or the decoder's and then the encoder's.
+    fn recognise(stores: &[Store], config: Option<Config>) -> Result<Self> {
+        let (first, last) = (&stores[0], &stores[stores.len() - 1]);
+        let refuse = |problem: String| Error::file(&first.path, problem);
+        let has_config = config.is_some();
+        let config = config.unwrap_or_default();
+        if let Some(name) = video_tensor(&first.catalog) {
+            return Err(refuse(format!("this is a video VAE ({name:?} has five axes); video VAEs are not supported")));
+        }
+        config.check_class().map_err(refuse)?;
+        let half = |store: &Store, side| {
+            let half = |network| Half { network, path: store.path.clone(), files: store.files.clone() };
+            describe(&store.catalog, side, &config).map(|network| network.map(half))
+        };
+        let absent = |side| Err(format!("it holds no {side}; name a file or folder that has the VAE's {side} too"));
+        let (decoder, encoder) = match (half(first, Side::Decoder), half(last, Side::Encoder)) {
+            (Some(Err(problem)), _) | (None, Some(Err(problem))) => return Err(refuse(problem)),
+            (None, None) => return Err(refuse(no_vae(&first.catalog))),
+            (decoder, encoder) => (decoder.unwrap_or(absent(Side::Decoder)), encoder.unwrap_or(absent(Side::Encoder))),
+        };
+        let has_batch_norm = first.catalog.0.contains_key("bn.running_mean");
+        let range = match &decoder {
+            Ok(half) => SamplerRange::read(&config, &half.network, has_batch_norm).map_err(refuse)?,
+            Err(_) => SamplerRange::Unknown,
+        };
+        let model = Self { path: first.path.clone(), decoder, encoder, range };
+        if !has_config && model.either_half().is_some_and(|(_, half)| kl::has_unusual_widths(&half.network)) {
+            let (path, groups) = (model.path.display(), kl::USUAL_GROUPS);
+            tracing::warn!(
+                "{path} has no config.json and is no published VAE; taking its norms to have {groups} groups"
+            );
+        }
+        Ok(model)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Model").field("path", &self.path).finish_non_exhaustive()
+    }
+}
+
+/// One half's network, if the files have that half at all.
+fn describe(catalog: &Catalog, side: Side, config: &Config) -> Option<std::result::Result<Network, String>> {
+    match kl::prefixes(catalog, side)[..] {
+        [] => tiny::Sequence::find(catalog, side).map(|sequence| tiny::describe(catalog, &sequence, side, config)),
+        [prefix] => Some(kl::describe(catalog, prefix, side, config)),
+        ref several => Some(Err(format!("it holds several VAEs, under {several:?}; save the one you want alone"))),
+    }
+}
+
+fn video_tensor(catalog: &Catalog) -> Option<&String> {
+    catalog.0.iter().find(|(name, entry)| entry.shape.len() == 5 && name.contains("decoder.")).map(|(name, _)| name)
+}
+
+fn no_vae(catalog: &Catalog) -> String {
+    let names: Vec<_> = catalog.0.keys().take(3).collect();
+    format!(
+        "this is no VAE that we know: none of its {} tensors ({}) is a decoder's or an encoder's; \
+         a checkpoint with no VAE inside needs the VAE's own file",
+        catalog.0.len(),
+        list(&names, ", ")
+    )
+}

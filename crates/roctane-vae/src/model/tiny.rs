@@ -1,0 +1,106 @@
+//! The tiny autoencoder (TAESD and its kin), whose weights are named by their position in a sequence.
+
+use super::Side;
+use super::catalog::{Catalog, Claims};
+use super::config::Config;
+use super::layers::{Conv, Input, Layer, Network, Output, Pool};
+
+const MAX_POSITIONS: usize = 128;
+const MAX_LEVELS: usize = 8;
+const POOL_GROUPS: usize = 4;
+const POOL_EPS: f32 = 1e-5;
+
+/// Where one half's sequence is in the files.
+pub(super) struct Sequence {
+    prefix: String,
+    /// The position of the first convolution. The author's decoder has its clamp at 0; diffusers' has not.
+    first: usize,
+}
+
+impl Sequence {
+    /// Tries the names of diffusers, of ComfyUI, of the author's whole model, and of his file for each half.
+    pub fn find(catalog: &Catalog, side: Side) -> Option<Self> {
+        let own = usize::from(side == Side::Decoder);
+        let namings = [
+            (format!("{side}.layers."), 0),
+            (format!("taesd_{side}."), own),
+            (format!("{side}."), own),
+            ("".into(), own),
+        ];
+        // The decoder has a ReLU before its first block, which tells the two halves' bare files apart.
+        let is_here = |Self { prefix, first }: &Self| {
+            let is_block = |position: usize| catalog.has(&format!("{prefix}{position}.conv"));
+            is_block(first + 1 + own) && (side == Side::Encoder || !is_block(*first))
+        };
+        namings.into_iter().map(|(prefix, first)| Self { prefix, first }).find(is_here)
+    }
+
+    fn module(&self, position: usize) -> String {
+        format!("{}{position}", self.prefix)
+    }
+}
+
+pub(super) fn describe(catalog: &Catalog, sequence: &Sequence, side: Side, config: &Config) -> Result<Network, String> {
+    let decodes = side == Side::Decoder;
+    let is_block = |position: usize| catalog.has(&format!("{}.conv", sequence.module(position)));
+    let end = catalog.count(MAX_POSITIONS, |position| sequence.module(position));
+    let last = if is_block(end - 1) { end } else { end - 1 };
+    let convs = (0..last).flat_map(|position| [0, 2, 4].map(|n| format!("{}.conv.{n}", sequence.module(position))));
+    let width = catalog.width(convs).unwrap_or(1);
+    let (first_module, last_module) = (sequence.module(sequence.first), sequence.module(last));
+    let in_channels = catalog.inputs(&first_module).unwrap_or(if decodes { 4 } else { 3 });
+    let out_channels = catalog.width([last_module.clone()]).unwrap_or(if decodes { 3 } else { 4 });
+
+    let mut claims = Claims::new(catalog);
+    let conv = claims.conv(&first_module, in_channels, width, 3);
+    let mut layers = vec![Layer::Conv { conv, upsample: false, relu: decodes }];
+    let mut blocks = vec![0_usize];
+    let mut position = sequence.first + 1 + usize::from(decodes);
+    while position < last {
+        // In the decoder an upsample, which has no weights, takes the position before its convolution.
+        let resample = position + usize::from(decodes);
+        if is_block(position) || is_block(resample) || resample == last {
+            layers.push(block(catalog, &mut claims, &sequence.module(position), width));
+            let level = blocks.len() - 1;
+            blocks[level] += 1;
+            position += 1;
+        } else {
+            let conv = claims.conv_without_bias(&sequence.module(resample), width, width, 3);
+            let conv = if decodes { conv } else { Conv { stride: 2, ..conv } };
+            layers.push(Layer::Conv { conv, upsample: decodes, relu: false });
+            blocks.push(0);
+            position = resample + 1;
+        }
+    }
+    layers.push(Layer::conv(claims.conv(&last_module, width, out_channels, 3)));
+    let params = claims.finish(std::slice::from_ref(&sequence.prefix))?;
+    if blocks.len() > MAX_LEVELS {
+        return Err(format!("the {side} has {} levels, past the limit of {MAX_LEVELS}", blocks.len()));
+    }
+
+    let factor = 1 << (blocks.len() - 1);
+    let (latent, image) = if decodes { (in_channels, out_channels) } else { (out_channels, in_channels) };
+    config.require("act_fn", &["relu"])?;
+    config.require("upsample_fn", &["nearest"])?;
+    config.expect("upsampling_scaling_factor", 2_usize)?;
+    config.expect("latent_channels", latent)?;
+    config.expect(if decodes { "out_channels" } else { "in_channels" }, image)?;
+    config.expect(&format!("{side}_block_out_channels"), vec![width; blocks.len()])?;
+    config.expect(&format!("num_{side}_blocks"), blocks)?;
+
+    let (input, output) = match side {
+        Side::Decoder => (Input::SoftClamp, Output::FromUnitRange),
+        Side::Encoder => (Input::ToUnitRange, Output::Unchanged),
+    };
+    Ok(Network { input, layers, output, params, in_channels, out_channels, factor })
+}
+
+fn block(catalog: &Catalog, claims: &mut Claims, module: &str, width: usize) -> Layer {
+    let wide = POOL_GROUPS * width;
+    let pool = catalog.has(&format!("{module}.pool")).then(|| Pool {
+        expand: claims.conv_without_bias(&format!("{module}.pool.0"), width, wide, 1),
+        norm: claims.norm(&format!("{module}.pool.1"), wide, POOL_GROUPS, POOL_EPS),
+        project: claims.conv_without_bias(&format!("{module}.pool.3"), wide, width, 1),
+    });
+    Layer::TinyBlock { pool, convs: [0, 2, 4].map(|n| claims.conv(&format!("{module}.conv.{n}"), width, width, 3)) }
+}
