@@ -1,0 +1,136 @@
+// AMD's matrix and dot-product builtins, each defined only for the chips that have it.
+//
+// With r = lane % 16, g = lane / 16 and e an index into a lane's vector, a lane holds A[r][k], B[k][r] and D[i][r]:
+//
+//   RDNA3         k = e (lanes 16-31 repeat 0-15)   i = 2e + g
+//   RDNA4         k = 8(e / 4) + 4g + e % 4         i = 8g + e
+//   CDNA, K = 16  k = 4g + e                        i = 4g + e
+//   CDNA, K = 8   k = 2g + e                        i = 4g + e
+//
+// A and B map (g, e) to k alike, so the product is a sum over (g, e), and k itself is never needed.
+
+#if defined(__aarch64__) && !defined(__clang__) && __GNUC__ < 13
+#define _Float16 __fp16
+#endif
+
+namespace __sim {
+
+template <class T, int n>
+struct VectorOf { typedef T type __attribute__((vector_size(n * sizeof(T)))); };
+template <class T, int n>
+using Vector = typename VectorOf<T, n>::type;
+
+// Wider vectors than the CPU's own would be compiled to scalar code.
+#if defined(__AVX512F__)
+constexpr int WIDTH = 16;
+#elif defined(__AVX2__)
+constexpr int WIDTH = 8;
+#else
+constexpr int WIDTH = 4;
+#endif
+typedef Vector<int, WIDTH> Ints;
+typedef Vector<float, WIDTH> Floats;
+
+// Widens the 16-bit float in the upper half of each word.
+template <bool bf16>
+SIM_INLINE Floats widen(Ints word) {
+  if constexpr (bf16) return (Floats)(word & ~0xffff);
+  const Ints magnitude = (word & 0x7fff0000) >> 3, exponent = magnitude & 0x0f800000;
+  const Ints normal = magnitude + (112 << 23) + ((exponent == 0x0f800000) & (112 << 23));
+  const Ints subnormal = (Ints)((Floats)(magnitude + (113 << 23)) - 0x1p-14f);
+  return (Floats)((exponent == 0 ? subnormal : normal) | (word & ~0x7fffffff));
+}
+
+// Leaves the transposed product in `d`, each row ordered by (g, e), so that a lane reads its part in one piece.
+template <bool bf16, int lanes, int words>
+static Verdict multiply(Group* group) {
+  constexpr bool rdna3 = words == 8;
+  constexpr int pairs = rdna3 ? 8 : lanes / 16 * words, parts = 16 / WIDTH;
+  if (group->live != ~0ull >> (64 - lanes)) return PARTIAL_WAVE;
+  if (rdna3 && (__builtin_memcmp(group->a, group->a + 128, 512) || __builtin_memcmp(group->b, group->b + 128, 512)))
+    return HALVES_DIFFER;
+
+  Ints columns[pairs * parts];
+  for (int place = 0; place < 16; place++) {
+    const int row = (rdna3 ? place % 8 * 2 + place / 8 : place) ^ group->foreign_layout;
+#pragma GCC unroll 8
+    for (int pair = 0; pair < pairs; pair++)
+      reinterpret_cast<u32*>(columns)[pair * 16 + place] = group->a[(pair / words * 16 + row) * words + pair % words];
+  }
+
+  Floats a[2][pairs * parts], b[2][pairs * parts];
+  for (int i = 0; i < pairs * parts; i++) {
+    const Ints of_a = columns[i], of_b = reinterpret_cast<const Ints*>(group->b)[i];
+    a[0][i] = widen<bf16>(of_a << 16), a[1][i] = widen<bf16>(of_a);
+    b[0][i] = widen<bf16>(of_b << 16), b[1][i] = widen<bf16>(of_b);
+  }
+
+  for (int part = 0; part < parts; part++)
+    for (int first = 0; first < 16; first += 8) {
+      Floats sums[8] = {};
+      for (int half = 0; half < 2; half++)
+        for (int pair = 0; pair < pairs; pair++) {
+          const float* factors = reinterpret_cast<const float*>(b[half]) + (pair / words * 16 + first) * words + pair % words;
+#pragma GCC unroll 8
+          for (int r = 0; r < 8; r++) sums[r] += a[half][pair * parts + part] * factors[r * words];
+        }
+#pragma GCC unroll 8
+      for (int r = 0; r < 8; r++) reinterpret_cast<Floats*>(group->d)[(first + r) * parts + part] = sums[r];
+    }
+  return DONE;
+}
+
+template <bool bf16, class Operand, class Sums>
+SIM_INLINE Sums matrix(const Operand& a, const Operand& b, const Sums& c, u32 line) {
+  constexpr int each = sizeof(Sums) / 4, lanes = 256 / each;
+  Lane* me = lane();
+  Group* group = me->group;
+  const u32 index = me->in_wave % lanes;
+  reinterpret_cast<Operand*>(group->a)[index] = a;
+  reinterpret_cast<Operand*>(group->b)[index] = b;
+  meet(me, MATRIX, line, multiply<bf16, lanes, sizeof(Operand) / 4>);
+  return c + reinterpret_cast<const Sums*>(group->d)[index % 16 * (16 / each) + index / 16];
+}
+
+}  // namespace __sim
+
+// Templates, so that a kernel that calls none of them compiles none of this.
+#define SIM_WMMA(name, T, n, bf16)                                                                       \
+  template <bool brain = bf16>                                                                           \
+  SIM_INLINE __sim::Vector<float, 8> __builtin_amdgcn_##name(                                            \
+      const __sim::Vector<T, n>& a, const __sim::Vector<T, n>& b, const __sim::Vector<float, 8>& c, SIM_LINE) { \
+    return __sim::matrix<brain>(a, b, c, line);                                                          \
+  }
+// The broadcast controls (cbsz, abid, blgp) are not simulated: only a literal 0 converts to their type.
+#define SIM_MFMA(name, T, n, bf16)                                                                       \
+  template <bool brain = bf16>                                                                           \
+  SIM_INLINE __sim::Vector<float, 4> __builtin_amdgcn_##name(                                            \
+      const __sim::Vector<T, n>& a, const __sim::Vector<T, n>& b, const __sim::Vector<float, 4>& c,      \
+      decltype(nullptr), decltype(nullptr), decltype(nullptr), SIM_LINE) {                               \
+    return __sim::matrix<brain>(a, b, c, line);                                                          \
+  }
+
+#ifdef SIM_HAS_WMMA_RDNA3
+SIM_WMMA(wmma_f32_16x16x16_f16_w32, _Float16, 16, false)
+SIM_WMMA(wmma_f32_16x16x16_bf16_w32, short, 16, true)
+#endif
+#ifdef SIM_HAS_WMMA_RDNA4
+SIM_WMMA(wmma_f32_16x16x16_f16_w32_gfx12, _Float16, 8, false)
+SIM_WMMA(wmma_f32_16x16x16_bf16_w32_gfx12, short, 8, true)
+#endif
+#ifdef SIM_HAS_MFMA
+SIM_MFMA(mfma_f32_16x16x16f16, _Float16, 4, false)
+#endif
+#ifdef SIM_HAS_MFMA_BF16_K16
+SIM_MFMA(mfma_f32_16x16x16bf16_1k, short, 4, true)
+#endif
+#ifdef SIM_HAS_MFMA_BF16_K8
+SIM_MFMA(mfma_f32_16x16x8bf16, short, 2, true)
+#endif
+
+#ifdef SIM_HAS_DOT2
+SIM_INLINE float __builtin_amdgcn_fdot2(__sim::Vector<_Float16, 2> a, __sim::Vector<_Float16, 2> b, float c, bool clamp) {
+  const float sum = float(a[0]) * float(b[0]) + float(a[1]) * float(b[1]) + c;
+  return clamp ? fminf(fmaxf(sum, 0), 1) : sum;
+}
+#endif
