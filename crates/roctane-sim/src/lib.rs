@@ -27,6 +27,8 @@ mod execute;
 mod machine;
 mod spec;
 mod state;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 
 pub use compiler::compiler_identity;
 pub use counts::{Copies, Counts, KernelCounts, Usage};
