@@ -1,3 +1,70 @@
-//! The `roctane` command.
+//! The `roctane` command: one module a subcommand.
 
-fn main() {}
+mod args;
+mod bench;
+mod completions;
+mod decode;
+mod demo;
+mod encode;
+mod kernels;
+mod summary;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use roctane::{DeviceOptions, Selector};
+
+/// Every error's message is complete in itself, so nothing here needs its type.
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Decode and encode with a VAE on an AMD GPU.
+#[derive(Parser)]
+#[command(name = "roctane", version)]
+struct Cli {
+    /// auto, rocm:N, cuda:N or sim:ARCH[,memory=SIZE][,xnack=on] [default: ROCTANE_DEVICE, or auto]
+    #[arg(long, global = true, help_heading = "Device")]
+    device: Option<Selector>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Decode the embedded latent with the embedded model; needs no GPU
+    Demo(demo::Args),
+    /// Decode a latent to an image
+    Decode(decode::Args),
+    /// Encode an image to a latent
+    Encode(encode::Args),
+    /// Measure this machine
+    Bench(bench::Args),
+    /// Compile every kernel for an AMD architecture; needs no GPU
+    Kernels(kernels::Args),
+    /// Print the completion script for a shell
+    Completions(completions::Args),
+}
+
+fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::say(format_args!("error: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Cli { device, command }: Cli) -> Result {
+    terminal::show_logs()?;
+    let options = device.clone().into_iter().fold(DeviceOptions::new(), DeviceOptions::device);
+    match command {
+        Command::Demo(args) => demo::run(args, device),
+        Command::Decode(args) => decode::run(args, options),
+        Command::Encode(args) => encode::run(args, options),
+        Command::Bench(args) => bench::run(args, options),
+        Command::Kernels(args) => kernels::run(args, options),
+        Command::Completions(args) => completions::run(args),
+    }
+}

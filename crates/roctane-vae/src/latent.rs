@@ -48,19 +48,33 @@ impl Latent {
     /// [`LatentRange::Sampler`] is an error: the scale would be undone twice.
     pub fn read(path: impl AsRef<Path>, range: LatentRange) -> Result<Self> {
         let path = path.as_ref();
-        let refuse = |problem| Error::file(path, problem);
-        let (array, from_comfy) = if formats::read_start(path, npy::MAGIC.len() as u64)? == npy::MAGIC {
-            let (file, length) = formats::open(path)?;
-            (npy::read(BufReader::new(file), length).map_err(refuse)?, false)
-        } else {
-            read_safetensors(path)?
-        };
-        if from_comfy && range == LatentRange::Sampler {
-            return Err(refuse("a ComfyUI latent states its own range; read it without --scaled".into()));
+        if formats::read_start(path, npy::MAGIC.len() as u64)? != npy::MAGIC {
+            return Self::from_safetensors(&WeightFile::open(path)?, range);
         }
-        let shape = formats::nchw("latent", &array.shape).map_err(refuse)?;
-        formats::check_values("latent", shape, &array.values).map_err(refuse)?;
-        Ok(Self { shape, values: array.values, range, from_comfy })
+        let (file, length) = formats::open(path)?;
+        let latent = npy::read(BufReader::new(file), length).and_then(|array| Self::from_array(array, range));
+        latent.map_err(|problem| Error::file(path, problem))
+    }
+
+    /// As [`read`](Self::read), for a safetensors or ComfyUI file that is already open or in memory.
+    pub fn from_safetensors(file: &WeightFile, range: LatentRange) -> Result<Self> {
+        let from_comfy = file.info(COMFY_TENSOR).is_some();
+        if from_comfy && range == LatentRange::Sampler {
+            return Err(Error::file(file.path(), "a ComfyUI latent states its own range; read it without --scaled"));
+        }
+        let name = if from_comfy { COMFY_TENSOR } else { tensors::only_name(file, "a latent")? };
+        let mut array = tensors::read(file, name)?;
+        if from_comfy && file.info(COMFY_MARKER).is_none() {
+            array.values.iter_mut().for_each(|value| *value = Scaling::SD15.undo(*value));
+        }
+        let latent = Self::from_array(array, range).map_err(|problem| Error::file(file.path(), problem))?;
+        Ok(Self { from_comfy, ..latent })
+    }
+
+    fn from_array(Array { shape, values }: Array, range: LatentRange) -> std::result::Result<Self, String> {
+        let shape = formats::nchw("latent", &shape)?;
+        formats::check_values("latent", shape, &values)?;
+        Ok(Self { shape, values, range, from_comfy: false })
     }
 
     /// Writes a `.safetensors` file with the tensor `latent`, a ComfyUI `.latent` or a `.npy`, by the extension.
@@ -106,19 +120,6 @@ impl fmt::Debug for Latent {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Latent").field("shape", &self.shape).field("range", &self.range).finish_non_exhaustive()
     }
-}
-
-/// The latent in a safetensors file, and whether ComfyUI wrote it.
-fn read_safetensors(path: &Path) -> Result<(Array, bool)> {
-    let file = WeightFile::open(path)?;
-    if file.info(COMFY_TENSOR).is_none() {
-        return Ok((tensors::read(&file, tensors::only_name(&file, "a latent")?)?, false));
-    }
-    let mut array = tensors::read(&file, COMFY_TENSOR)?;
-    if file.info(COMFY_MARKER).is_none() {
-        array.values.iter_mut().for_each(|value| *value = Scaling::SD15.undo(*value));
-    }
-    Ok((array, true))
 }
 
 #[derive(Clone, Copy, PartialEq)]

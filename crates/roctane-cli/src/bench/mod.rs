@@ -1,0 +1,32 @@
+//! `roctane bench`: one module a benchmark.
+
+mod decode;
+mod seeded;
+
+use clap::{Parser, Subcommand};
+use roctane::DeviceOptions;
+
+use crate::Result;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// [default: decode]
+    #[command(subcommand)]
+    benchmark: Option<Benchmark>,
+
+    /// Print the figures as one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Benchmark {
+    /// Time VAE decodes
+    Decode(decode::Args),
+}
+
+pub fn run(args: Args, options: DeviceOptions) -> Result {
+    match args.benchmark.unwrap_or_else(|| Benchmark::Decode(decode::Args::parse_from(["decode"]))) {
+        Benchmark::Decode(decode) => decode::run(decode, options, args.json),
+    }
+}

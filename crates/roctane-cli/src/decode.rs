@@ -1,0 +1,64 @@
+//! `roctane decode`.
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use roctane::{Device, DeviceOptions};
+use roctane_vae::{Decoder, Image, Latent, LatentRange, Scaling};
+
+use crate::Result;
+use crate::args::{self, Compute};
+use crate::summary::Summary;
+use crate::terminal::Bar;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A safetensors file, a diffusers or pipeline folder, or a Hugging Face repository name
+    #[arg(long)]
+    model: PathBuf,
+
+    /// A safetensors file of one tensor, a ComfyUI .latent, or a .npy
+    #[arg(long)]
+    latent: PathBuf,
+
+    /// A .png (numbered, for a batch), or a .safetensors file for the unclamped f32 values
+    #[arg(long)]
+    out: PathBuf,
+
+    /// The values are the sampler's: undo the model's scale and shift
+    #[arg(long)]
+    scaled: bool,
+
+    /// The scale and shift, for a model with no config: sd15, sdxl, sd3, flux1 or SCALE[:SHIFT]
+    #[arg(long, requires = "scaled")]
+    scaling: Option<Scaling>,
+
+    /// Print what ran as one JSON object
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    compute: Compute,
+}
+
+pub fn run(args: Args, options: DeviceOptions) -> Result {
+    // The latent comes first, since the model may need a download.
+    let latent = Latent::read(&args.latent, if args.scaled { LatentRange::Sampler } else { LatentRange::Vae })?;
+    let mut model = args::open_model(&args.model)?;
+    if let Some(scaling) = args.scaling {
+        model = model.with_scaling(scaling);
+    }
+    let shape = model.decoded_shape(&latent)?;
+    args::refuse_to_overwrite(&args.out, [&args.model, &args.latent])?;
+    Image::check_writable(&args.out, shape)?;
+
+    let device = args.compute.open(options)?;
+    let decoder = Decoder::load(&device, &model, args.compute.load_options())?;
+    to_file(&device, &decoder, &latent, &args.out)?.show(args.json)
+}
+
+pub fn to_file<'a>(device: &'a Device, decoder: &Decoder, latent: &Latent, out: &Path) -> Result<Summary<'a>> {
+    let start = Instant::now();
+    let (image, report) = decoder.decode_with_progress(latent, Bar::steps("decoding").follow())?;
+    Ok(Summary { device, report, elapsed: start.elapsed(), shape: image.shape(), outputs: image.write(out)? })
+}

@@ -1,0 +1,49 @@
+//! `roctane demo`: a picture with nothing installed.
+
+use std::env;
+use std::path::PathBuf;
+
+use roctane::{Device, DeviceOptions, Selector, WeightFile};
+use roctane_vae::{Decoder, Image, Latent, LatentRange, Model, Options, Precision};
+
+use crate::{Result, decode, terminal};
+
+const WEIGHTS: &[u8] = include_bytes!("../demo/mini-kl/diffusion_pytorch_model.safetensors");
+const CONFIG: &str = include_str!("../demo/mini-kl/config.json");
+const LATENT: &[u8] = include_bytes!("../demo/photo.latent.safetensors");
+
+const SIMULATOR: &str = "sim:gfx1100";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A .png or a .safetensors file
+    #[arg(long, default_value = "demo.png")]
+    out: PathBuf,
+
+    /// Print what ran as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args, selector: Option<Selector>) -> Result {
+    let model = Model::from_weights(WeightFile::from_memory("the demo model", WEIGHTS)?, Some(CONFIG))?;
+    let latent = Latent::from_safetensors(&WeightFile::from_memory("the demo latent", LATENT)?, LatentRange::Vae)?;
+    Image::check_writable(&args.out, model.decoded_shape(&latent)?)?;
+
+    let device = open(selector)?;
+    // The simulator is several times faster at f32 than at the matrix units' types.
+    let decoder = Decoder::load(&device, &model, Options::new().precision(Precision::F32))?;
+    decode::to_file(&device, &decoder, &latent, &args.out)?.show(args.json)
+}
+
+/// A device that the user named is never replaced.
+fn open(selector: Option<Selector>) -> Result<Device> {
+    let named = selector.clone().or_else(|| env::var("ROCTANE_DEVICE").ok()?.parse().ok());
+    match Device::open(selector.into_iter().fold(DeviceOptions::new(), DeviceOptions::device)) {
+        Err(roctane::Error::NoGpu { cause, .. }) if named.unwrap_or_default() == Selector::Auto => {
+            terminal::say(format_args!("no GPU can be used ({cause}), so the demo runs on the CPU, as {SIMULATOR}"));
+            Ok(Device::open(DeviceOptions::new().device(SIMULATOR.parse()?))?)
+        }
+        device => Ok(device?),
+    }
+}

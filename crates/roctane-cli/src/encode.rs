@@ -1,0 +1,56 @@
+//! `roctane encode`.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use roctane::DeviceOptions;
+use roctane_vae::{Encoder, Image, Latent};
+
+use crate::Result;
+use crate::args::{self, Compute};
+use crate::summary::Summary;
+use crate::terminal::{self, Bar};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A safetensors file, a diffusers or pipeline folder, or a Hugging Face repository name
+    #[arg(long)]
+    model: PathBuf,
+
+    /// A PNG, JPEG or WebP picture, or a .safetensors file of one tensor from -1 to 1
+    #[arg(long)]
+    image: PathBuf,
+
+    /// A .safetensors file, a ComfyUI .latent, or a .npy
+    #[arg(long)]
+    out: PathBuf,
+
+    /// Print what ran as one JSON object
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    compute: Compute,
+}
+
+pub fn run(args: Args, options: DeviceOptions) -> Result {
+    args::refuse_to_overwrite(&args.out, [&args.model, &args.image])?;
+    Latent::check_writable(&args.out)?;
+    let image = Image::read(&args.image)?;
+    let model = args::open_model(&args.model)?;
+    let shape = model.encoded_shape(&image)?;
+
+    let device = args.compute.open(options)?;
+    let encoder = Encoder::load(&device, &model, args.compute.load_options())?;
+    let start = Instant::now();
+    let (latent, report) = encoder.encode_with_progress(&image, Bar::steps("encoding").follow())?;
+    let elapsed = start.elapsed();
+    latent.write(&args.out)?;
+
+    let ([_, _, height, width], factor) = (image.shape(), model.spatial_factor());
+    let (kept_height, kept_width) = (shape[2] * factor, shape[3] * factor);
+    if (kept_height, kept_width) != (height, width) {
+        terminal::say(format_args!("cropped {width}x{height} to its middle {kept_width}x{kept_height}"));
+    }
+    Summary { device: &device, report, elapsed, shape, outputs: vec![args.out] }.show(args.json)
+}

@@ -1,0 +1,58 @@
+//! What a decode or an encode did, for people and for programs.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use roctane::{ByteSize, Device};
+use roctane_vae::Report;
+use serde_json::{Value, json};
+
+use crate::{Result, terminal};
+
+pub struct Summary<'a> {
+    pub device: &'a Device,
+    pub report: Report,
+    /// From host memory to host memory, with any kernel compilation.
+    pub elapsed: Duration,
+    pub shape: [usize; 4],
+    pub outputs: Vec<PathBuf>,
+}
+
+impl Summary<'_> {
+    pub fn show(&self, as_json: bool) -> Result {
+        let Report { dtype, tiles, peak_bytes, matrix, .. } = self.report;
+        let seconds = self.elapsed.as_secs_f64();
+        let outputs: Vec<_> = self.outputs.iter().map(|path| path.to_string_lossy()).collect();
+        if as_json {
+            let mut object = report_json(&self.report);
+            object["device"] = self.device.selector().to_string().into();
+            object["chip"] = self.device.chip().name().into();
+            object["seconds"] = seconds.into();
+            object["shape"] = json!(self.shape);
+            object["outputs"] = json!(outputs);
+            return terminal::print(object);
+        }
+        let files = match &outputs[..] {
+            [first, .., last] => format!("{first} to {last}"),
+            one => one.concat(),
+        };
+        let tiled = if tiles == 1 { String::new() } else { format!(", {tiles} tiles") };
+        let ([_, _, height, width], device, peak) = (self.shape, self.device, ByteSize(peak_bytes));
+        terminal::say(format_args!(
+            "wrote {files} ({width}x{height}) in {seconds:.2} s on {device}: {dtype}, {matrix}, peak {peak}{tiled}"
+        ));
+        Ok(())
+    }
+}
+
+pub fn report_json(report: &Report) -> Value {
+    let uses = || report.convolutions.iter();
+    json!({
+        "dtype": report.dtype.name(),
+        "tiles": report.tiles,
+        "peak_bytes": report.peak_bytes,
+        "convolutions": uses().map(|(name, used)| (*name, used.count)).collect::<Value>(),
+        "convolution_reasons": uses().map(|(name, used)| (*name, json!(used.reasons))).collect::<Value>(),
+        "matrix": report.matrix,
+    })
+}
