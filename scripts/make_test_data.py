@@ -21,7 +21,7 @@ def save(name: str, key: str, tensor: torch.Tensor) -> None:
 
 
 def seed_weights(model: nn.Module, seed: int) -> None:
-    """Give every tensor telling values: by default a norm is the identity, and deep ReLU stacks fade to their biases."""
+    """Give every tensor telling values: by default norms are the identity and deep ReLU stacks fade to nothing."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.named_parameters():
         noise = torch.randn(tensor.shape, generator=generator)
