@@ -30,7 +30,9 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
 
 /// A temporary folder on the file system of `out`, which need not exist yet.
 fn staging(out: &Path) -> io::Result<TempDir> {
-    tempfile::Builder::new().prefix(".roctane-").tempdir_in(out.ancestors().find(|path| path.exists()).unwrap_or(".".as_ref()))
+    tempfile::Builder::new()
+        .prefix(".roctane-")
+        .tempdir_in(out.ancestors().find(|path| path.exists()).unwrap_or(".".as_ref()))
 }
 
 /// No file appears until all are complete.

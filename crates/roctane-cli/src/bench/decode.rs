@@ -49,7 +49,8 @@ impl FromStr for Size {
     type Err = &'static str;
 
     fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
-        let side = |side: &str| side.trim().parse().map(NonZeroUsize::get).or(Err("give a size such as 1024 or 1280x720"));
+        let side =
+            |side: &str| side.trim().parse().map(NonZeroUsize::get).or(Err("give a size such as 1024 or 1280x720"));
         let (width, height) = text.split_once(['x', 'X']).unwrap_or((text, text));
         Ok(Self { width: side(width)?, height: side(height)? })
     }
@@ -102,7 +103,9 @@ pub fn run(args: Args, options: DeviceOptions, as_json: bool) -> Result {
 fn latent(model: &Model, Size { width, height }: Size, batch: usize) -> Result<Latent> {
     let factor = model.spatial_factor();
     if !width.is_multiple_of(factor) || !height.is_multiple_of(factor) {
-        return Err(format!("this model's images have sides that are multiples of {factor}, not {width}x{height}").into());
+        return Err(
+            format!("this model's images have sides that are multiples of {factor}, not {width}x{height}").into()
+        );
     }
     if batch.saturating_mul(width).saturating_mul(height) > MAX_PIXELS {
         return Err(format!("{batch} images of {width}x{height} are past the limit of {MAX_PIXELS} pixels").into());

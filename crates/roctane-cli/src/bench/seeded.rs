@@ -22,7 +22,8 @@ pub fn uniform(seed: u64, bound: f32) -> impl Iterator<Item = f32> {
 
 pub fn stable_diffusion() -> Result<Model> {
     let tensors = decoder().0;
-    let views = tensors.iter().map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F16, shape.clone(), bytes)?)));
+    let views =
+        tensors.iter().map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F16, shape.clone(), bytes)?)));
     let bytes = safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None)?;
     Ok(Model::from_weights(WeightFile::from_memory("the seeded VAE", bytes)?, None)?)
 }
