@@ -66,7 +66,7 @@ fn build(sources: &Sources, options: &Options) -> Result<CodeObject, String> {
     let toolchain = Toolchain::get()?;
     let scratch = tempfile::Builder::new().prefix("roctane-sim-").tempdir().map_err(scratch_error)?;
     let folder = scratch.path();
-    write_sources(folder, sources)?;
+    write_sources(folder, sources, &options.directives)?;
 
     let (text, names) = kernels::add_entries(&toolchain.preprocess(folder, "source.cc", options)?);
     fs::write(folder.join("kernels.ii"), text).map_err(scratch_error)?;
@@ -84,7 +84,7 @@ fn build(sources: &Sources, options: &Options) -> Result<CodeObject, String> {
     Ok(CodeObject { arch, kernels, thread_block: lds::thread_block(&library).map_err(unreadable)?, library })
 }
 
-fn write_sources(folder: &Path, sources: &Sources) -> Result<(), String> {
+fn write_sources(folder: &Path, sources: &Sources, directives: &str) -> Result<(), String> {
     for (name, text) in &sources.headers {
         if !Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
             return Err(format!("error: the header name `{name}` must be a relative path with no `..`"));
@@ -95,7 +95,11 @@ fn write_sources(folder: &Path, sources: &Sources) -> Result<(), String> {
             .and_then(|()| fs::write(&path, text))
             .map_err(scratch_error)?;
     }
-    let text = format!("{PRELUDE}#line 1 \"{}\"\n{}\n", sources.name.replace(['"', '\\', '\n'], "_"), sources.text);
+    let text = format!(
+        "{PRELUDE}{directives}#line 1 \"{}\"\n{}\n",
+        sources.name.replace(['"', '\\', '\n'], "_"),
+        sources.text
+    );
     fs::write(folder.join("source.cc"), text).map_err(scratch_error)
 }
 

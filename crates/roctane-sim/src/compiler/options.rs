@@ -5,15 +5,15 @@ use crate::arch::Arch;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Options {
     pub arch: Arch,
-    /// `-D` and `-U` options, as given.
-    pub macros: Vec<String>,
+    /// The `-D` and `-U` options as directives. They go after the prelude, whose names they could otherwise replace.
+    pub directives: String,
     pub standard: String,
 }
 
 impl Options {
     /// As in hiprtc, the architecture defaults to that of the `current` device.
     pub fn parse(options: &[String], current: Option<Arch>) -> Result<Self, String> {
-        let (mut arch, mut macros, mut standard) = (current, Vec::new(), "-std=c++17".to_owned());
+        let (mut arch, mut directives, mut standard) = (current, String::new(), "-std=c++17".to_owned());
         let mut options = options.iter().map(String::as_str);
         while let Some(option) = options.next() {
             let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| option.starts_with(prefix));
@@ -24,8 +24,8 @@ impl Options {
                 }
                 Some(("-std" | "--std", "c++11" | "c++14")) => {}
                 Some(("-std" | "--std", version)) => standard = format!("-std={version}"),
-                _ if option == "-D" || option == "-U" => macros.push(format!("{option}{}", value()?)),
-                _ if starts(&["-D", "-U"]) => macros.push(option.to_owned()),
+                _ if option == "-D" || option == "-U" => directives += &directive(option, value()?),
+                _ if starts(&["-D", "-U"]) => directives += &directive(&option[..2], &option[2..]),
                 _ if option == "-mllvm" => drop(value()?),
                 _ if option == "-mwavefrontsize64" => return Err(format!("error: `{option}` is not simulated")),
                 // These tune AMD's code generator or its diagnostics.
@@ -33,6 +33,11 @@ impl Options {
                 _ => return Err(format!("error: unknown argument: '{option}'")),
             }
         }
-        Ok(Self { arch: arch.ok_or("error: there is no device, so --offload-arch is needed")?, macros, standard })
+        Ok(Self { arch: arch.ok_or("error: there is no device, so --offload-arch is needed")?, directives, standard })
     }
+}
+
+fn directive(flag: &str, operand: &str) -> String {
+    let (name, value) = operand.split_once('=').unwrap_or((operand, "1"));
+    if flag == "-D" { format!("#define {name} {value}\n") } else { format!("#undef {name}\n") }
 }

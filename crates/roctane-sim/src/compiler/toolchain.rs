@@ -95,7 +95,7 @@ impl Toolchain {
     pub fn preprocess(&self, folder: &Path, source: &str, options: &Options) -> Result<String, String> {
         let mut command = self.command();
         command.current_dir(folder).args(["-E", "-nostdinc", "-Iinclude", &options.standard, source]);
-        run(command.args(options.arch.macros().iter().map(|name| format!("-D{name}=1"))).args(&options.macros))
+        run(command.args(options.arch.macros().iter().map(|name| format!("-D{name}=1"))))
     }
 
     pub fn compile(&self, folder: &Path, source: &str, object: &str, options: &Options) -> Result<(), String> {

@@ -9,13 +9,13 @@ fn headers_options_and_predefined_macros_reach_the_source() {
         #include "lib/seven.h"
         #define KERNEL(name) extern "C" __global__ void name##_made(int* out)
         #if __HIP_DEVICE_COMPILE__ && __AMDGCN__ && __gfx1201__ && __GFX12__ && !defined(__gfx1100__)
-        namespace inner { KERNEL(macro) { *out = SEVEN * FACTOR + OFFSET; } }
+        namespace inner { KERNEL(macro) { *out = SEVEN * MATRIX + OFFSET; } }
         #else
         KERNEL(absent) {}
         #endif
         __global__ void mangled() {}
     "#;
-    let code = rig.compile(source, &["--offload-arch=gfx1201", "-O3", "-DFACTOR=6", "-D", "OFFSET=100"]).unwrap();
+    let code = rig.compile(source, &["--offload-arch=gfx1201", "-O3", "-DMATRIX=6", "-D", "OFFSET=100"]).unwrap();
     let (module, out) = (get!(rig.hipModuleLoadData(code.as_ptr().cast())), rig.pinned(&[0]));
     assert_eq!(rig.run(get!(rig.hipModuleGetFunction(module, c"macro_made".as_ptr())), 1, 1, out), hipSuccess);
     assert_eq!((read::<i32>(out, 1), rig.machine.counts().compilations), (vec![142], 1));
