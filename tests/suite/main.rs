@@ -1,1 +1,4 @@
 //! The test suite of the runtime and the VAE crate: one binary, one module a topic.
+
+mod support;
+mod transfer;

@@ -61,11 +61,11 @@ pub enum Error {
     },
 
     /// The budget or the driver refused memory. The device stays usable.
-    #[error("out of device memory: {} needed, but {} {}", ByteSize(*.needed).exact(), ByteSize(*.available).exact(), .limit.refusal())]
+    #[error("out of device memory: {} needed, but at most {} {}", ByteSize(*.needed).exact(), ByteSize(*.available).exact(), .limit.refusal())]
     OutOfMemory {
         /// The bytes asked for.
         needed: usize,
-        /// The bytes that could have been had.
+        /// The most that could have been had.
         available: usize,
         /// Where `available` comes from.
         limit: MemoryLimit,

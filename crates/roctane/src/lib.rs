@@ -4,11 +4,14 @@
 mod chip;
 mod compile;
 mod device;
+mod driver;
 mod dtype;
 mod error;
 mod memory;
 mod size;
+mod sync;
 mod tensor;
+mod transfer;
 mod weights;
 
 pub use chip::{Chip, Vendor};
@@ -17,7 +20,7 @@ pub use device::{Device, DeviceOptions, Selector};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
-pub use memory::{AllocatorKind, Available, MemoryLimit, MemoryStats};
+pub use memory::{ALIGNMENT, Allocator, AllocatorKind, Available, Heap, MemoryKind, MemoryLimit, MemoryStats};
 pub use size::ByteSize;
 pub use tensor::Tensor;
 pub use weights::{LoadOptions, LoadProgress, WeightFile, WeightInfo};

@@ -1,33 +1,21 @@
 //! One variant of one kernel source.
 
 use std::fmt;
-use std::hash::{Hash, Hasher};
 
-pub(crate) struct Source {
-    pub name: &'static str,
-    pub text: &'static str,
-}
+use roctane_kernels::Source;
 
 /// A kernel source with the `-D` values that specialise it. It is the unit of compilation and of caching.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Program {
     pub source: &'static Source,
     pub defines: Vec<(&'static str, i64)>,
 }
 
-// Every launch looks its program up, so neither of these reads the source's text: its name stands for it.
-impl PartialEq for Program {
-    fn eq(&self, other: &Self) -> bool {
-        self.source.name == other.source.name && self.defines == other.defines
-    }
-}
-
-impl Eq for Program {}
-
-impl Hash for Program {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.source.name.hash(state);
-        self.defines.iter().for_each(|(_, value)| value.hash(state));
+impl Program {
+    /// Such as `conv-TYPE=1-WAVE=32`.
+    pub fn file_stem(&self) -> String {
+        let stem = self.source.name.rsplit_once('.').map_or(self.source.name, |(stem, _)| stem).replace('/', "-");
+        self.defines.iter().fold(stem, |stem, (name, value)| format!("{stem}-{name}={value}"))
     }
 }
 

@@ -1,21 +1,39 @@
 //! The device handle.
 
+mod choice;
+mod context;
+mod copy;
+mod launch;
 mod options;
 mod selector;
 
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use context::Context;
+pub(crate) use options::CHUNK_SIZES;
 pub use options::DeviceOptions;
 pub use selector::Selector;
 
-use crate::compile::Program;
+use crate::driver::Queue;
 use crate::memory::Buffer;
+use crate::sync::lock;
 use crate::{Available, Chip, Error, MemoryStats, Result, Tensor};
 
-pub(crate) enum Context {}
-
-/// A handle to one GPU.
+/// A handle to one GPU. It is cheap to clone, and the GPU stays open while a handle or a tensor is left.
+///
+/// ```
+/// use roctane::{Device, DeviceOptions};
+///
+/// let device = Device::open(DeviceOptions::new().device("sim:gfx1100".parse()?))?;
+/// let tensor = device.tensor_from_slice(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2])?;
+/// assert_eq!(tensor.to_vec::<f32>()?, [1.0, 2.0, 3.0, 4.0]);
+/// # Ok::<(), roctane::Error>(())
+/// ```
+///
+/// # Threads
+/// Any thread may use a device and its tensors. Work runs in the order in which it was queued, whichever thread queued
+/// it. Every call, `Drop` included, makes its GPU the thread's current one and puts the caller's back.
 #[derive(Clone)]
 pub struct Device {
     pub(crate) context: Arc<Context>,
@@ -29,75 +47,107 @@ pub(crate) struct Scope {
     pub weights: bool,
 }
 
-#[allow(missing_docs, unused_variables)]
 impl Device {
+    /// Finds and opens a GPU. Each call gives a device of its own, with its own memory, budget and streams.
     pub fn open(options: DeviceOptions) -> Result<Self> {
-        options.resolve(|name| std::env::var_os(name))?;
-        Err(Error::NoGpu { cause: "this build has no driver".into(), remedy: "use a later one".into() })
+        let options = options.resolve(|name| std::env::var_os(name))?;
+        Ok(Self { context: Arc::new(Context::open(&options)?), scope: Scope::default() })
     }
+
+    /// What the GPU is.
     pub fn chip(&self) -> &Chip {
-        match *self.context {}
+        &self.context.chip
     }
+
+    /// The selector that names this GPU. It is never `auto`.
     pub fn selector(&self) -> &Selector {
-        match *self.context {}
+        &self.context.selector
     }
+
+    /// Waits for all that has been queued, and reports a fault in any of it.
     pub fn synchronize(&self) -> Result<()> {
-        match *self.context {}
+        self.settling(|| self.context.transfers.flush().and_then(|()| self.context.gpu.wait(Queue::Compute)))
     }
-    pub fn memory(&self) -> MemoryStats {
-        match *self.context {}
-    }
-    pub fn available(&self) -> Result<Available> {
-        match *self.context {}
-    }
-    pub fn release_cache(&self) {
-        match *self.context {}
-    }
-    pub fn reset_peak(&self) {
-        match *self.context {}
-    }
+
+    /// How many kernel programs this device has compiled. Those found in the disk cache do not count.
     pub fn compilations(&self) -> usize {
-        match *self.context {}
+        self.context.kernels.compilations()
     }
+
+    /// The name of the allocation strategy in use.
+    pub fn allocator_name(&self) -> String {
+        lock(&self.context.memory).allocator_name().to_owned()
+    }
+
+    /// The memory in use and reserved, now and at its peak.
+    pub fn memory(&self) -> MemoryStats {
+        MemoryStats { pinned: self.context.transfers.pinned_bytes(), ..lock(&self.context.memory).stats() }
+    }
+
+    /// The working memory that one more allocation may take, and where that figure comes from.
+    ///
+    /// Under a budget that the device can meet, an allocation of exactly this size succeeds. Under none, it does
+    /// unless another program takes the memory first.
+    pub fn available(&self) -> Result<Available> {
+        self.context.gpu.check()?;
+        lock(&self.context.memory).available()
+    }
+
+    /// Gives the memory that is only kept for reuse back to the driver. If there is any, it waits for the device.
+    pub fn release_cache(&self) {
+        lock(&self.context.memory).release_cache();
+    }
+
+    /// Starts the peak again from what is reserved now. To leave the cache out of it, release that first.
+    pub fn reset_peak(&self) {
+        lock(&self.context.memory).reset_peak();
+    }
+
+    /// A handle whose tensors count as weights: outside the budget and the peak, and given back to the driver as soon
+    /// as they are dropped. Each costs a driver call, so it is for what lives long.
+    #[must_use]
     pub fn for_weights(&self) -> Self {
-        match *self.context {}
+        let mut handle = self.clone();
+        handle.scope.weights = true;
+        handle
     }
+
+    /// A plain handle to the device that holds `buffer`.
     pub(crate) fn of(buffer: &Buffer) -> Self {
-        match *buffer.context {}
+        Self { context: Arc::clone(buffer.context()), scope: Scope::default() }
     }
-    pub(crate) fn owns(&self, tensor: &Tensor) -> bool {
-        match *self.context {}
-    }
-    pub(crate) fn check_owns(&self, tensor: &Tensor) -> Result<()> {
-        match *self.context {}
-    }
+
+    /// Uninitialised memory at an aligned address.
     pub(crate) fn alloc(&self, bytes: usize) -> Result<Arc<Buffer>> {
-        match *self.context {}
+        Buffer::allocate(&self.context, bytes, self.scope.weights).map(Arc::new)
     }
-    pub(crate) fn alloc_filled(&self, bytes: &[u8]) -> Result<Arc<Buffer>> {
-        match *self.context {}
+
+    pub(crate) fn owns(&self, tensor: &Tensor) -> bool {
+        Arc::ptr_eq(&self.context, tensor.buffer.context())
     }
-    pub(crate) fn alloc_copy(&self, source: &Buffer) -> Result<Arc<Buffer>> {
-        match *self.context {}
+
+    /// Every op calls this for each operand.
+    pub(crate) fn check_owns(&self, tensor: &Tensor) -> Result<()> {
+        self.check_holds(&tensor.buffer)
     }
-    pub(crate) fn upload(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        match *self.context {}
+
+    fn check_holds(&self, buffer: &Buffer) -> Result<()> {
+        if Arc::ptr_eq(&self.context, buffer.context()) {
+            return Ok(());
+        }
+        let (expected, mut found) = (self.to_string(), Self::of(buffer).to_string());
+        if found == expected {
+            found += ", opened separately";
+        }
+        Err(Error::DeviceMismatch { expected, found })
     }
-    pub(crate) fn download(&self, buffer: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
-        match *self.context {}
-    }
-    pub(crate) fn launch(
-        &self,
-        program: &Program,
-        kernel: &'static str,
-        grid: [u32; 3],
-        threads: u32,
-        args: &impl bytemuck::Pod,
-    ) -> Result<()> {
-        match *self.context {}
-    }
-    pub(crate) fn compile(&self, programs: &[Program]) -> Result<()> {
-        match *self.context {}
+
+    /// Runs something that waits for the compute stream, after which no kernel uses what was freed before it.
+    fn settling(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mark = lock(&self.context.memory).mark();
+        wait()?;
+        lock(&self.context.memory).settle(mark);
+        Ok(())
     }
 }
 

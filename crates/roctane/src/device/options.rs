@@ -3,9 +3,11 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 
+use crate::memory::AllocatorFactory;
 use crate::size::{KIB, MIB};
-use crate::{AllocatorKind, ByteSize, Error, Result, Selector};
+use crate::{Allocator, AllocatorKind, ByteSize, Error, Result, Selector};
 
 /// How to open a [`Device`](crate::Device). What is not set here comes from a variable, or else from a default.
 ///
@@ -20,12 +22,14 @@ use crate::{AllocatorKind, ByteSize, Error, Result, Selector};
 pub struct DeviceOptions {
     pub(crate) selector: Option<Selector>,
     pub(crate) allocator: Option<AllocatorKind>,
+    pub(crate) custom_allocator: Option<AllocatorFactory>,
     pub(crate) memory_budget: Option<usize>,
     pub(crate) pinned_budget: Option<usize>,
     pub(crate) transfer_chunk: Option<usize>,
     pub(crate) transfer_threads: Option<usize>,
     pub(crate) cache_dir: Option<PathBuf>,
     pub(crate) rocm_path: Option<PathBuf>,
+    pub(crate) machine: Option<roctane_sim::Machine>,
 }
 
 /// The least and the most that one staging chunk may hold.
@@ -44,7 +48,12 @@ impl DeviceOptions {
 
     /// The allocation strategy. Otherwise `ROCTANE_ALLOCATOR`, or the one that suits the chip.
     pub fn allocator(self, kind: AllocatorKind) -> Self {
-        Self { allocator: Some(kind), ..self }
+        Self { allocator: Some(kind), custom_allocator: None, ..self }
+    }
+
+    /// An allocation strategy of your own. `make` is called once for each device that is opened.
+    pub fn custom_allocator<A: Allocator + 'static>(self, make: impl Fn() -> A + Send + Sync + 'static) -> Self {
+        Self { allocator: None, custom_allocator: Some(AllocatorFactory(Arc::new(move || Box::new(make())))), ..self }
     }
 
     /// The most bytes to reserve from the driver, weights aside. Otherwise `ROCTANE_MEMORY_BUDGET`, or no bound.
@@ -77,13 +86,19 @@ impl DeviceOptions {
         Self { rocm_path: Some(prefix.into()), ..self }
     }
 
+    /// Puts a simulated machine in the place of this one, so that `auto` and `rocm:N` choose among its devices.
+    #[doc(hidden)]
+    pub fn machine(self, machine: &roctane_sim::Machine) -> Self {
+        Self { machine: Some(machine.clone()), selector: self.selector.or(Some(Selector::Auto)), ..self }
+    }
+
     /// Fills what is unset from `variable`, and checks the result. A variable that code overrides is not even read.
     pub(crate) fn resolve(mut self, variable: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
         if self.selector.is_none() {
             self.selector = parse("ROCTANE_DEVICE", variable)?;
         }
-        if self.allocator.is_none() {
+        if self.allocator.is_none() && self.custom_allocator.is_none() {
             self.allocator = parse("ROCTANE_ALLOCATOR", variable)?;
         }
         if self.memory_budget.is_none() {

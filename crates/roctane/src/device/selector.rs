@@ -28,6 +28,15 @@ pub enum Selector {
     },
 }
 
+impl Selector {
+    pub(super) fn of(vendor: Vendor, index: usize) -> Self {
+        match vendor {
+            Vendor::Amd => Self::Rocm(index),
+            Vendor::Nvidia => Self::Cuda(index),
+        }
+    }
+}
+
 const FORMS: &str = "use auto, rocm:N, cuda:N or sim:ARCH[,memory=SIZE][,xnack=on], such as sim:gfx1100";
 
 impl FromStr for Selector {

@@ -1,25 +1,148 @@
 //! Device memory.
+//!
+//! A [`Heap`] accounts for what is reserved from the driver, and enforces the budget. An [`Allocator`] decides what
+//! to reserve and cuts it into blocks. [`Memory`] joins the two, so that budgets, statistics, errors and safety
+//! across streams are written once for all strategies.
+//!
+//! Weights live apart: each allocation of them is a region of exactly its size, released as soon as it is dropped.
 
+mod allocator;
+mod arena;
+mod blocks;
+mod buffer;
+mod caching;
+mod direct;
+mod heap;
+mod recent;
 mod stats;
 mod strategy;
 
 use std::sync::Arc;
 
+pub(crate) use allocator::AllocatorFactory;
+pub use allocator::{ALIGNMENT, Allocator};
+pub(crate) use buffer::Buffer;
+pub(crate) use heap::Region;
+pub use heap::{Heap, MemoryKind};
+use recent::{Mark, RecentlyFreed};
 pub use stats::{Available, MemoryLimit, MemoryStats};
 pub use strategy::AllocatorKind;
 
-pub(crate) struct Buffer {
-    pub(crate) context: Arc<crate::device::Context>,
+use crate::driver::Gpu;
+use crate::transfer::Transfers;
+use crate::{Chip, DeviceOptions, Error, Result};
+
+pub(crate) struct Memory {
+    allocator: Box<dyn Allocator>,
+    /// Decides what kind of memory holds the weights.
+    strategy: AllocatorKind,
+    heap: Heap,
+    recent: RecentlyFreed,
 }
 
-impl Buffer {
-    pub fn address(&self) -> u64 {
-        match *self.context {}
+impl Memory {
+    pub fn new(gpu: &Arc<Gpu>, transfers: &Arc<Transfers>, chip: &Chip, options: &DeviceOptions) -> Result<Self> {
+        let mut heap = Heap::new(gpu, transfers, chip.memory_bytes, options.memory_budget);
+        let (strategy, reason) = match options.custom_allocator {
+            Some(_) => (AllocatorKind::Direct, "it was given in code"),
+            None => strategy::choose(options.allocator, chip)?,
+        };
+        let allocator: Box<dyn Allocator> = match (&options.custom_allocator, strategy) {
+            (Some(factory), _) => factory.0(),
+            (None, AllocatorKind::Direct) => Box::new(direct::Direct),
+            (None, AllocatorKind::Arena) => Box::new(arena::Arena::new(&mut heap)?),
+            (None, _) => Box::new(caching::Caching::new(strategy)),
+        };
+        tracing::debug!(allocator = allocator.name(), reason, "chose the allocator");
+        Ok(Self { allocator, strategy, heap, recent: RecentlyFreed::default() })
     }
-    pub fn len(&self) -> usize {
-        match *self.context {}
+
+    pub fn allocator_name(&self) -> &str {
+        self.allocator.name()
     }
-    pub fn slice(this: &Arc<Self>, _offset: usize, _len: usize) -> crate::Result<Arc<Self>> {
-        match *this.context {}
+
+    /// An aligned block of at least `len`, and the region that it lies in.
+    fn allocate(&mut self, len: usize, weights: bool) -> Result<(u64, Region)> {
+        let bytes = len.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX / ALIGNMENT * ALIGNMENT);
+        let address = self.attempt(bytes, weights).or_else(|error| self.retry(error, bytes, weights))?;
+        let region = self.heap.region_of(address, bytes).filter(|region| region.weights == weights);
+        let Some(region) = region.filter(|_| address.is_multiple_of(ALIGNMENT as u64)) else {
+            return Err(Error::Allocator {
+                allocator: self.allocator.name().to_owned(),
+                problem: format!("gave {bytes} bytes at {address:#x}, which is misaligned or outside its regions"),
+            });
+        };
+        self.heap.stats.in_use += if weights { 0 } else { bytes };
+        Ok((address, region))
+    }
+
+    fn attempt(&mut self, bytes: usize, weights: bool) -> Result<u64> {
+        match weights {
+            true => self.heap.reserve_weights(self.strategy.memory(), bytes),
+            false => self.allocator.allocate(&mut self.heap, bytes),
+        }
+    }
+
+    fn retry(&mut self, error: Error, bytes: usize, weights: bool) -> Result<u64> {
+        if !error.is_out_of_memory() {
+            return Err(error);
+        }
+        self.release_cache();
+        let result = match self.attempt(bytes, weights) {
+            Err(Error::OutOfMemory { .. }) if weights && self.strategy == AllocatorKind::Spill => {
+                self.heap.reserve_weights(MemoryKind::Host, bytes)
+            }
+            other => other,
+        };
+        result.map_err(|error| match error {
+            // The numbers are those of the caller's request, whatever the strategy asked the heap for. A driver can
+            // refuse what it reports as free, and its refusal is the better evidence.
+            Error::OutOfMemory { available, limit, .. } => {
+                let inside = if weights { 0 } else { self.allocator.largest_free() };
+                Error::OutOfMemory { needed: bytes, available: available.max(inside).min(bytes - ALIGNMENT), limit }
+            }
+            other => other,
+        })
+    }
+
+    fn free(&mut self, address: u64, len: usize, region: Region) {
+        if region.weights {
+            return self.heap.release(address);
+        }
+        let bytes = len.next_multiple_of(ALIGNMENT);
+        self.recent.push(address..address + bytes as u64);
+        self.heap.stats.in_use -= bytes;
+        self.allocator.free(&mut self.heap, address, bytes);
+    }
+
+    pub fn available(&self) -> Result<Available> {
+        let Available { bytes, limit } = self.heap.room(self.allocator.cached())?;
+        Ok(Available { bytes: bytes.max(self.allocator.largest_free()) / ALIGNMENT * ALIGNMENT, limit })
+    }
+
+    pub fn release_cache(&mut self) {
+        self.allocator.release_cache(&mut self.heap);
+    }
+
+    pub fn stats(&self) -> MemoryStats {
+        self.heap.stats
+    }
+
+    pub fn reset_peak(&mut self) {
+        let stats = &mut self.heap.stats;
+        (stats.peak, stats.peak_spilled) = (stats.reserved, stats.spilled);
+    }
+
+    fn is_settled(&self, address: u64, len: usize) -> bool {
+        !self.recent.overlaps(address..address + len as u64)
+    }
+
+    /// Taken before a wait for the compute stream, and given to [`settle`](Self::settle) after it.
+    pub fn mark(&self) -> Mark {
+        self.recent.mark()
+    }
+
+    pub fn settle(&mut self, mark: Mark) {
+        self.recent.settle(mark);
     }
 }

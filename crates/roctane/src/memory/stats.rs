@@ -52,7 +52,7 @@ impl MemoryLimit {
         match self {
             Self::Budget => "left in the memory budget; raise the budget or use a smaller size",
             Self::Driver => "available on the device; close other GPU programs or use a smaller size",
-            Self::Capacity => "available at most (the driver reports no figure); set a memory budget that it can meet",
+            Self::Capacity => "available (the driver reports no figure); set a memory budget that it can meet",
         }
     }
 }

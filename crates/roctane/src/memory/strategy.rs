@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Chip, Error, Result};
+use crate::{Chip, Error, MemoryKind, Result, Vendor};
 
 /// A built-in allocation strategy. It parses from, and prints as, its name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -37,6 +37,11 @@ impl AllocatorKind {
             Self::Spill => "spill",
         }
     }
+
+    /// The memory that it reserves first.
+    pub(super) fn memory(self) -> MemoryKind {
+        if matches!(self, Self::Managed | Self::ForcedManaged) { MemoryKind::Managed } else { MemoryKind::Device }
+    }
 }
 
 impl FromStr for AllocatorKind {
@@ -57,6 +62,10 @@ impl fmt::Display for AllocatorKind {
 /// Picks the strategy for a chip, and says why. It touches no device.
 pub(crate) fn choose(requested: Option<AllocatorKind>, chip: &Chip) -> Result<(AllocatorKind, &'static str)> {
     Ok(match (requested, chip.integrated, chip.xnack) {
+        (Some(kind), _, _) if kind.memory() == MemoryKind::Managed && chip.vendor != Vendor::Amd => {
+            let problem = "is offered on AMD GPUs only; use `spill` to run past the device's memory".into();
+            return Err(Error::Allocator { allocator: kind.to_string(), problem });
+        }
         (Some(AllocatorKind::Managed), false, false) => {
             return Err(Error::Allocator {
                 allocator: AllocatorKind::Managed.to_string(),
@@ -98,6 +107,7 @@ mod tests {
         assert!(chosen(Some(AllocatorKind::ForcedManaged), "gfx906:xnack-").is_ok());
         assert!(chosen(Some(AllocatorKind::Managed), "gfx906:xnack+").is_ok());
         assert!(chosen(Some(AllocatorKind::Managed), "gfx1151").is_ok());
+        assert!(chosen(Some(AllocatorKind::ForcedManaged), "sm_90").is_err());
     }
 
     #[test]

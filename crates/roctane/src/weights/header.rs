@@ -177,11 +177,11 @@ impl<'de> de::Visitor<'de> for Header {
                 let values = map.next_value::<Option<BTreeMap<String, serde_json::Value>>>()?.unwrap_or_default();
                 let text = |value: serde_json::Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
                 self.metadata.extend(values.into_iter().map(|(key, value)| (key, text(value))));
-            } else if self.tensors.contains_key(&name) {
+                continue;
+            }
+            let Entry { dtype, shape, data_offsets: (start, end) } = map.next_value()?;
+            if self.tensors.insert(name.clone(), WeightInfo { dtype_name: dtype, shape, range: start..end }).is_some() {
                 return Err(de::Error::custom(format!("`{name}` is listed twice")));
-            } else {
-                let Entry { dtype, shape, data_offsets: (start, end) } = map.next_value()?;
-                self.tensors.insert(name, WeightInfo { dtype_name: dtype, shape, range: start..end });
             }
         }
         Ok(self)

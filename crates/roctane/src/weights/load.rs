@@ -2,7 +2,13 @@
 
 use std::collections::HashMap;
 
-use crate::{DType, Device, Result, Tensor, WeightFile};
+use super::layout::{Slab, pack};
+use crate::memory::Buffer;
+use crate::size::MIB;
+use crate::{DType, Device, Result, Tensor, WeightFile, WeightInfo};
+
+/// The most that is on the device in the file's type at one time, waiting to be converted.
+const CONVERSION_BATCH: usize = 256 * MIB;
 
 /// How [`Device::load_weights`] loads.
 #[derive(Default)]
@@ -39,15 +45,132 @@ pub struct LoadProgress {
     pub total: usize,
 }
 
+/// One tensor to load.
+struct Wanted<'a> {
+    name: String,
+    info: &'a WeightInfo,
+    dtype: DType,
+}
+
 impl Device {
-    /// Loads the named tensors as weights, and no others.
+    /// Loads the named tensors, and reads no others. They count as weights: see [`for_weights`](Self::for_weights).
+    ///
+    /// Every name is checked before anything is read. Neighbouring tensors share an allocation, which is freed when
+    /// the last of them is dropped.
+    ///
+    /// ```no_run
+    /// use roctane::{DType, Device, DeviceOptions, LoadOptions, WeightFile};
+    ///
+    /// let device = Device::open(DeviceOptions::new())?;
+    /// let file = WeightFile::open("model.safetensors")?;
+    /// let names = file.names().filter(|name| name.starts_with("decoder."));
+    /// let weights = device.load_weights(&file, names, LoadOptions::new().dtype(DType::BF16))?;
+    /// # Ok::<(), roctane::Error>(())
+    /// ```
     pub fn load_weights(
         &self,
         file: &WeightFile,
         names: impl IntoIterator<Item = impl AsRef<str>>,
         options: LoadOptions<'_>,
     ) -> Result<HashMap<String, Tensor>> {
-        let _ = (file, names.into_iter(), options);
-        match *self.context {}
+        let wanted = names.into_iter().map(|name| want(file, name.as_ref())).collect::<Result<_>>()?;
+        self.for_weights().load(file, wanted, options)
     }
+
+    fn load(
+        &self,
+        file: &WeightFile,
+        mut wanted: Vec<Wanted<'_>>,
+        options: LoadOptions<'_>,
+    ) -> Result<HashMap<String, Tensor>> {
+        self.context.gpu.check()?;
+        wanted.sort_by(|a, b| (a.info.range.start, &a.name).cmp(&(b.info.range.start, &b.name)));
+        wanted.dedup_by(|a, b| a.name == b.name);
+        let total = bytes_of(&wanted);
+        let mut report = options.progress.unwrap_or_else(|| Box::new(|_| ()));
+        let (kept, converted): (Vec<_>, Vec<_>) =
+            wanted.into_iter().partition(|tensor| options.dtype.is_none_or(|dtype| dtype == tensor.dtype));
+
+        let (mut tensors, mut before) = (HashMap::new(), 0);
+        for batch in batches(&converted).chain([&kept[..]]) {
+            let bytes = bytes_of(batch);
+            // What was sent includes padding, so it can be a little more than what was read.
+            let mut progress = |sent: usize| report(LoadProgress { done: before + sent.min(bytes), total });
+            for (index, tensor) in self.load_as_stored(file, batch, &mut progress)? {
+                let tensor = match options.dtype {
+                    Some(dtype) if dtype != tensor.dtype() => {
+                        return Err(crate::Error::DTypeMismatch { expected: dtype, found: tensor.dtype() });
+                    }
+                    _ => tensor,
+                };
+                tensors.insert(batch[index].name.clone(), tensor);
+            }
+            before += bytes;
+        }
+        report(LoadProgress { done: total, total });
+        Ok(tensors)
+    }
+
+    /// Each tensor comes with its index in `wanted`, slab by slab.
+    fn load_as_stored(
+        &self,
+        file: &WeightFile,
+        wanted: &[Wanted<'_>],
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<Vec<(usize, Tensor)>> {
+        let slabs = pack(&wanted.iter().map(|tensor| tensor.info.byte_len()).collect::<Vec<_>>());
+        let buffers = slabs.iter().map(|slab| self.alloc(slab.len)).collect::<Result<Vec<_>>>()?;
+        let targets = buffers.iter().map(|buffer| buffer.span(0, buffer.len())).collect::<Result<Vec<_>>>()?;
+        let untouched = buffers.iter().all(|buffer| buffer.is_untouched());
+        let fill = |slab: usize, offset: usize, out: &mut [u8]| read_window(file, wanted, &slabs[slab], offset, out);
+        // SAFETY: `buffers` outlives the call.
+        unsafe { self.context.transfers.upload_large(&targets, untouched, &fill, progress) }?;
+
+        let mut tensors = Vec::with_capacity(wanted.len());
+        for (slab, buffer) in slabs.iter().zip(&buffers) {
+            for &(index, offset) in &slab.members {
+                let Wanted { info, dtype, .. } = wanted[index];
+                let part = Buffer::slice(buffer, offset, info.byte_len())?;
+                tensors.push((index, Tensor::from_buffer(part, info.shape(), dtype)));
+            }
+        }
+        Ok(tensors)
+    }
+}
+
+fn want<'a>(file: &'a WeightFile, name: &str) -> Result<Wanted<'a>> {
+    let info = file.require(name)?;
+    let unknown = || {
+        let stored = info.dtype_name();
+        file.invalid(format!(
+            "stores `{name}` as {stored}, which cannot be loaded; use an f32, f16, bf16 or fp8 release"
+        ))
+    };
+    Ok(Wanted { name: name.to_owned(), info, dtype: info.dtype().ok_or_else(unknown)? })
+}
+
+fn bytes_of(tensors: &[Wanted<'_>]) -> usize {
+    tensors.iter().map(|tensor| tensor.info.byte_len()).sum()
+}
+
+fn batches<'a, 'f>(tensors: &'a [Wanted<'f>]) -> impl Iterator<Item = &'a [Wanted<'f>]> {
+    let mut bytes = 0;
+    tensors.chunk_by(move |last, next| {
+        bytes += last.info.byte_len();
+        let fits = bytes + next.info.byte_len() <= CONVERSION_BATCH;
+        bytes = if fits { bytes } else { 0 };
+        fits
+    })
+}
+
+/// Reads the part of a slab that starts at `offset` straight into `out`, which is pinned. Padding is left as it is.
+fn read_window(file: &WeightFile, wanted: &[Wanted<'_>], slab: &Slab, offset: usize, out: &mut [u8]) -> Result<()> {
+    let end = offset + out.len();
+    let first = slab.members.partition_point(|&(index, at)| at + wanted[index].info.byte_len() <= offset);
+    for &(index, at) in slab.members[first..].iter().take_while(|&&(_, at)| at < end) {
+        let info = wanted[index].info;
+        let (from, to) = (at.max(offset), end.min(at + info.byte_len()));
+        file.read_at(info.range.start + (from - at) as u64, &mut out[from - offset..to - offset])?;
+    }
+    Ok(())
 }

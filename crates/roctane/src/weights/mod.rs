@@ -2,6 +2,7 @@
 
 mod file;
 mod header;
+mod layout;
 mod load;
 
 pub use file::WeightFile;

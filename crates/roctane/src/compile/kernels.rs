@@ -1,0 +1,94 @@
+//! The kernels that one device has loaded.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::Program;
+use super::builder::Builder;
+use crate::driver::{Gpu, Handle, Module};
+use crate::sync::{cores, lock, share};
+use crate::{Chip, Result};
+
+pub(crate) struct Kernels {
+    gpu: Arc<Gpu>,
+    chip: Chip,
+    cache_dir: Option<PathBuf>,
+    /// Made at the first launch, so that a program that only moves data needs no compiler.
+    builder: OnceLock<Builder>,
+    /// A program's lock is held while it compiles, so it compiles once and holds up no other.
+    programs: Mutex<HashMap<Program, Arc<Mutex<Option<Loaded>>>>>,
+}
+
+struct Loaded {
+    module: Module,
+    kernels: Vec<(&'static str, Handle)>,
+}
+
+impl Kernels {
+    pub fn new(gpu: &Arc<Gpu>, chip: &Chip, cache_dir: Option<PathBuf>) -> Self {
+        Self {
+            gpu: Arc::clone(gpu),
+            chip: chip.clone(),
+            cache_dir,
+            builder: OnceLock::new(),
+            programs: Mutex::default(),
+        }
+    }
+
+    pub fn compilations(&self) -> usize {
+        self.builder.get().map_or(0, Builder::compilations)
+    }
+
+    /// A handle that lives as long as `self`. The program is compiled and loaded on first use.
+    pub fn kernel(&self, program: &Program, name: &'static str) -> Result<Handle> {
+        self.with_loaded(program, |loaded| {
+            if let Some(&(_, handle)) = loaded.kernels.iter().find(|(known, _)| *known == name) {
+                return Ok(handle);
+            }
+            loaded.module.kernel(name).inspect(|&handle| loaded.kernels.push((name, handle)))
+        })
+    }
+
+    /// Compiles and loads, in parallel, those of the programs that are not loaded yet.
+    pub fn prepare(&self, programs: &[Program]) -> Result<()> {
+        let mut missing: Vec<&Program> = Vec::new();
+        for program in programs {
+            if !self.slot(program).try_lock().is_ok_and(|slot| slot.is_some()) && !missing.contains(&program) {
+                missing.push(program);
+            }
+        }
+        if missing.is_empty() {
+            return Ok(());
+        }
+        self.builder()?;
+        let threads = missing.len().min(cores());
+        share(missing.into_iter(), threads, |_, program| self.with_loaded(program, |_| Ok(())), || ())
+    }
+
+    fn slot(&self, program: &Program) -> Arc<Mutex<Option<Loaded>>> {
+        let mut programs = lock(&self.programs);
+        // Looked up before `entry`, which would clone the program at every launch.
+        programs.get(program).cloned().unwrap_or_else(|| Arc::clone(programs.entry(program.clone()).or_default()))
+    }
+
+    fn with_loaded<T>(&self, program: &Program, work: impl FnOnce(&mut Loaded) -> Result<T>) -> Result<T> {
+        let slot = self.slot(program);
+        let mut slot = lock(&slot);
+        if let Some(loaded) = &mut *slot {
+            return work(loaded);
+        }
+        let code = self.builder()?.build(program)?;
+        // SAFETY: the code is the compiler's output, either fresh or with its checksum intact.
+        let module = unsafe { Module::load(&self.gpu, code) }?;
+        work(slot.insert(Loaded { module, kernels: Vec::new() }))
+    }
+
+    fn builder(&self) -> Result<&Builder> {
+        if let Some(builder) = self.builder.get() {
+            return Ok(builder);
+        }
+        let compiler = self.gpu.compiler()?;
+        Ok(self.builder.get_or_init(|| Builder::new(compiler, &self.chip, self.cache_dir.as_deref())))
+    }
+}

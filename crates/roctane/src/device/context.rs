@@ -1,0 +1,89 @@
+//! What all handles of one device share, and how it is opened.
+
+use std::sync::{Arc, Mutex};
+
+use roctane_sim::{DeviceSpec, Machine};
+
+use super::choice::{self, Choice, Clues};
+use crate::compile::Kernels;
+#[cfg(feature = "cuda")]
+use crate::driver::nvidia;
+use crate::driver::{Absence, Driver, Gpu, Status, amd};
+use crate::memory::Memory;
+use crate::transfer::Transfers;
+use crate::{Chip, DeviceOptions, Error, Result, Selector, Vendor};
+
+pub(crate) struct Context {
+    /// Never `auto`.
+    pub selector: Selector,
+    pub chip: Chip,
+    pub kernels: Kernels,
+    pub memory: Mutex<Memory>,
+    pub transfers: Arc<Transfers>,
+    pub gpu: Arc<Gpu>,
+}
+
+impl Context {
+    /// The options' variables have been read already.
+    pub fn open(options: &DeviceOptions) -> Result<Self> {
+        let asked = options.selector.clone().unwrap_or_default();
+        let machine = simulator(&asked)?.or_else(|| options.machine.clone());
+        let load = |vendor| Library::load(vendor, machine.as_ref(), options);
+        let (Choice { index, chip, reason }, library) =
+            choice::choose(&asked, |vendor| load(vendor)?.survey(), Clues::gather)?;
+        let selector = if matches!(asked, Selector::Sim { .. }) { asked } else { Selector::of(chip.vendor, index) };
+        let label = format!("{selector} ({chip})");
+        tracing::debug!(device = label, reason, "chose the device");
+
+        let gpu = Gpu::new(library.open(index).map_err(|failure| failure.on(&label))?, label)?;
+        let transfers = Transfers::new(&gpu, options)?;
+        let memory = Mutex::new(Memory::new(&gpu, &transfers, &chip, options)?);
+        let kernels = Kernels::new(&gpu, &chip, options.cache_dir.clone());
+        Ok(Self { selector, chip, kernels, memory, transfers, gpu })
+    }
+}
+
+/// The machine that a `sim:` selector describes.
+fn simulator(selector: &Selector) -> Result<Option<Machine>> {
+    let Selector::Sim { arch, memory, xnack } = selector else { return Ok(None) };
+    let spec = DeviceSpec::new(arch).map_err(|error| Error::option("device", arch, error.to_string()))?.xnack(*xnack);
+    Ok(Some(Machine::new([memory.iter().copied().fold(spec, DeviceSpec::memory)])))
+}
+
+/// A vendor's library.
+enum Library {
+    Amd(Box<amd::Instance>),
+    #[cfg(feature = "cuda")]
+    Nvidia(nvidia::Instance),
+}
+
+impl Library {
+    fn load(vendor: Vendor, machine: Option<&Machine>, options: &DeviceOptions) -> Result<Self, Absence> {
+        match (vendor, machine) {
+            (Vendor::Amd, Some(machine)) => Ok(Self::Amd(amd::Instance::simulated(machine.clone()).into())),
+            (Vendor::Amd, None) => Ok(Self::Amd(amd::Instance::load(options.rocm_path.as_deref())?.into())),
+            (Vendor::Nvidia, Some(_)) => Err(Absence::Library("a simulated machine has AMD GPUs only".into())),
+            #[cfg(feature = "cuda")]
+            (Vendor::Nvidia, None) => nvidia::Instance::load().map(Self::Nvidia),
+            #[cfg(not(feature = "cuda"))]
+            (Vendor::Nvidia, None) => Err(Absence::Library("turn on roctane's `cuda` feature".into())),
+        }
+    }
+
+    fn survey(self) -> Result<(Vec<Chip>, Self), Absence> {
+        let chips = match &self {
+            Self::Amd(instance) => instance.chips(),
+            #[cfg(feature = "cuda")]
+            Self::Nvidia(instance) => instance.chips(),
+        };
+        Ok((chips.map_err(|failure| Absence::Devices(failure.to_string()))?, self))
+    }
+
+    fn open(&self, index: usize) -> Status<Box<dyn Driver>> {
+        match self {
+            Self::Amd(instance) => instance.open(index),
+            #[cfg(feature = "cuda")]
+            Self::Nvidia(instance) => instance.open(index),
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Loading HIP and listing its devices.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use roctane_hip_sys::{Hip, hipDeviceProp_tR0600};
+use roctane_sim::Machine;
+
+use super::device::AmdDevice;
+use super::{AmdCompiler, hip};
+use crate::chip::split_target;
+use crate::driver::{Absence, Compiler, Driver, Status};
+use crate::{Chip, Result, Vendor};
+
+/// One loaded HIP.
+#[derive(Clone)]
+pub(crate) struct Instance {
+    pub(super) hip: Hip,
+    /// The simulator that stands in for the library.
+    machine: Option<Machine>,
+}
+
+impl Instance {
+    pub fn load(prefix: Option<&Path>) -> Result<Self, Absence> {
+        Ok(Self { hip: Hip::load(prefix).map_err(|error| Absence::Library(error.to_string()))?, machine: None })
+    }
+
+    pub fn simulated(machine: Machine) -> Self {
+        Self { hip: machine.hip(), machine: Some(machine) }
+    }
+
+    /// The visible devices, by index.
+    pub fn chips(&self) -> Status<Vec<Chip>> {
+        let mut count = 0;
+        // SAFETY: the flags must be 0, and `count` is a valid place for the answer.
+        unsafe {
+            hip!(self.hip, hipInit(0))?;
+            hip!(self.hip, hipGetDeviceCount(&mut count))?;
+        }
+        (0..count).map(|index| self.chip(index)).collect()
+    }
+
+    fn chip(&self, index: i32) -> Status<Chip> {
+        let mut properties = hipDeviceProp_tR0600::default();
+        // SAFETY: the struct has the layout that this entry point fills.
+        unsafe { hip!(self.hip, hipGetDevicePropertiesR0600(&mut properties, index)) }?;
+        let (name, target) = (properties.name(), properties.gcn_arch_name());
+        let (arch, xnack) = split_target(&target);
+        Ok(Chip {
+            // HIP has no product name for a card that is missing from the system's list.
+            name: if name.is_empty() { arch.to_owned() } else { name },
+            arch: arch.to_owned(),
+            vendor: Vendor::Amd,
+            wave_size: properties.warpSize.unsigned_abs(),
+            compute_units: properties.multiProcessorCount.unsigned_abs().max(1),
+            lds_bytes: properties.sharedMemPerBlock,
+            memory_bytes: properties.totalGlobalMem,
+            integrated: properties.integrated != 0,
+            xnack,
+        })
+    }
+
+    pub fn open(&self, index: usize) -> Status<Box<dyn Driver>> {
+        Ok(Box::new(AmdDevice { instance: self.clone(), index: index as i32 }))
+    }
+
+    /// Equal for two instances whose devices can address each other.
+    pub(super) fn system(&self) -> String {
+        match &self.machine {
+            Some(machine) => format!("{:p}", Arc::as_ptr(&machine.provider()).cast::<()>()),
+            None => format!("{:?}", self.hip.path()),
+        }
+    }
+
+    pub(super) fn compiler(&self) -> Result<Box<dyn Compiler>> {
+        Ok(Box::new(match &self.machine {
+            Some(machine) => AmdCompiler::new(machine.hiprtc(), roctane_sim::compiler_identity()),
+            None => AmdCompiler::beside(&self.hip)?,
+        }))
+    }
+}

@@ -1,0 +1,303 @@
+//! The layer over [`Driver`] that every vendor shares: binding, errors, the lost state and ownership of handles.
+
+use std::ffi::CString;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::{Compiler, Driver, Failure, Handle, Launch, Status};
+use crate::sync::lock;
+use crate::{Error, MemoryKind, Result};
+
+/// One of a device's streams.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Queue {
+    /// Kernels, and the small copies that are ordered with them.
+    Compute,
+    /// Large copies. There are two, so that the link does not idle between one copy and the next.
+    TransferA,
+    TransferB,
+}
+
+impl Queue {
+    pub const ALL: [Self; 3] = [Self::Compute, Self::TransferA, Self::TransferB];
+    pub const TRANSFERS: &[Self] = &[Self::TransferA, Self::TransferB];
+}
+
+/// A device with its streams. Every call binds the device and puts the caller's back.
+pub(crate) struct Gpu {
+    driver: Box<dyn Driver>,
+    label: String,
+    /// The first fault. Whether a device works after one is unknown, so it is never asked again.
+    lost: OnceLock<String>,
+    /// By [`Queue`].
+    streams: Vec<Handle>,
+    /// Carries order from one stream to another.
+    baton: Mutex<Option<Handle>>,
+}
+
+impl Gpu {
+    pub fn new(driver: Box<dyn Driver>, label: String) -> Result<Arc<Self>> {
+        let mut gpu = Self { driver, label, lost: OnceLock::new(), streams: Vec::new(), baton: Mutex::new(None) };
+        for _ in Queue::ALL {
+            // SAFETY: `call` binds the device.
+            let stream = gpu.call(|driver| unsafe { driver.create_stream() })?;
+            gpu.streams.push(stream);
+        }
+        Ok(Arc::new(gpu))
+    }
+
+    pub fn compiler(&self) -> Result<Box<dyn Compiler>> {
+        self.driver.compiler()
+    }
+
+    /// Fails if the device is lost. Calls that may not reach the driver start with it.
+    pub fn check(&self) -> Result<()> {
+        self.lost.get().map_or(Ok(()), |cause| Err(self.lose(cause)))
+    }
+
+    /// Gives the device up, and returns the error that every later call gets.
+    pub fn lose(&self, cause: impl ToString) -> Error {
+        Error::DeviceLost { device: self.label.clone(), cause: self.lost.get_or_init(|| cause.to_string()).clone() }
+    }
+
+    fn bound<T>(&self, work: impl FnOnce(&dyn Driver) -> Status<T>) -> Status<T> {
+        let previous = self.driver.bind()?;
+        let result = work(&*self.driver);
+        if let Some(previous) = previous {
+            // Reporting this as the call's failure would leak what the call made.
+            // SAFETY: the handle was current on this thread a moment ago.
+            let restore = || unsafe { self.driver.restore(previous) };
+            if let Err(failure) = restore().or_else(|_| restore()) {
+                tracing::warn!(device = self.label, %failure, "the thread's current device could not be put back");
+            }
+        }
+        result
+    }
+
+    fn call<T>(&self, work: impl FnOnce(&dyn Driver) -> Status<T>) -> Result<T> {
+        self.check()?;
+        self.bound(work)
+            .map_err(|failure| if failure.is_fault() { self.lose(failure) } else { failure.on(&self.label) })
+    }
+
+    /// Runs a step of giving something back, even to a lost device, and says whether it worked.
+    ///
+    /// Nobody can hear of a failure, so it is logged. Only the binding is tried again: a release that fails may have
+    /// released all the same.
+    fn dispose(&self, work: impl Fn(&dyn Driver) -> Status) -> bool {
+        let attempt = || self.bound(|driver| Ok(work(driver)));
+        let Err(failure) = attempt().or_else(|_| attempt()).flatten() else { return true };
+        if failure.is_fault() {
+            self.lose(&failure);
+        } else if self.lost.get().is_none() {
+            tracing::warn!(device = self.label, %failure, "the driver failed while a resource was given back");
+        }
+        false
+    }
+
+    fn stream(&self, queue: Queue) -> Handle {
+        self.streams[queue as usize]
+    }
+
+    /// The free memory that the driver reports, if it does.
+    pub fn free_memory(&self) -> Result<Option<usize>> {
+        // SAFETY: `call` binds the device.
+        match self.call(|driver| unsafe { driver.free_memory() }) {
+            Err(Error::Driver { .. }) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// `None` if the driver has no room.
+    pub fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Option<u64>> {
+        // SAFETY: `call` binds the device.
+        unless_full(self.call(|driver| unsafe { driver.allocate(kind, bytes) }))
+    }
+
+    /// Waits for all queued work, then frees.
+    ///
+    /// # Safety
+    /// The address came from `allocate` with this kind, and nothing will be queued on it again.
+    pub unsafe fn free(&self, kind: MemoryKind, address: u64) {
+        self.drain();
+        // SAFETY: the caller's promise, and what was queued has run.
+        self.dispose(|driver| unsafe { driver.free(kind, address) });
+    }
+
+    /// Waits for every stream, as far as the device allows.
+    pub fn drain(&self) {
+        for &stream in &self.streams {
+            // SAFETY: the stream is ours.
+            let wait = || self.dispose(|driver| unsafe { driver.wait_for_stream(stream) });
+            let _ = wait() || wait();
+        }
+    }
+
+    pub fn wait(&self, queue: Queue) -> Result<()> {
+        // SAFETY: the stream is ours.
+        self.call(|driver| unsafe { driver.wait_for_stream(self.stream(queue)) })
+    }
+
+    /// Makes what is queued on `then` from now on wait for what is on `first` now. The host does not wait.
+    pub fn order(&self, first: Queue, then: Queue) -> Result<()> {
+        let mut baton = lock(&self.baton);
+        // SAFETY: the streams and the event are ours, and the lock keeps other records from coming between.
+        self.call(|driver| unsafe {
+            let event = match *baton {
+                Some(event) => event,
+                None => *baton.insert(driver.create_event()?),
+            };
+            driver.record_event(event, self.stream(first))?;
+            driver.queue_wait(self.stream(then), event)
+        })
+    }
+
+    /// # Safety
+    /// Both ranges are in bounds, and stay allocated and unchanged by others until the copy has run.
+    pub unsafe fn copy_to_device(&self, to: u64, from: &Pinned, at: usize, bytes: usize, queue: Queue) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.call(|driver| unsafe { driver.copy_to_device(to, from.start.as_ptr().add(at), bytes, self.stream(queue)) })
+    }
+
+    /// # Safety
+    /// Both ranges are in bounds and stay allocated, and `to` is not touched, until the copy has run.
+    pub unsafe fn copy_to_host(&self, to: &mut Pinned, from: u64, bytes: usize, queue: Queue) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.call(|driver| unsafe { driver.copy_to_host(to.start.as_ptr(), from, bytes, self.stream(queue)) })
+    }
+
+    /// Queues a direct copy on the compute stream, or returns false if the two devices have no direct path.
+    ///
+    /// # Safety
+    /// Both ranges are in bounds of device memory, and stay allocated until the copy has run.
+    pub unsafe fn copy_from_peer(&self, to: u64, peer: &Self, from: u64, bytes: usize) -> Result<bool> {
+        let (peer, stream) = (peer.driver.peer(), self.stream(Queue::Compute));
+        // SAFETY: the caller's promise.
+        self.call(|driver| unsafe { driver.copy_from_peer(to, &peer, from, bytes, stream) })
+    }
+
+    /// # Safety
+    /// The kernel is of a live module of this device, and the arguments are what it takes.
+    pub unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.call(|driver| unsafe { driver.launch(launch, self.stream(Queue::Compute)) })
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        if let Some(event) = *lock(&self.baton) {
+            // SAFETY: the event is ours, and is not used again.
+            self.dispose(|driver| unsafe { driver.destroy_event(event) });
+        }
+        for &stream in &self.streams {
+            // SAFETY: the stream is ours, and is not used again.
+            self.dispose(|driver| unsafe { driver.destroy_stream(stream) });
+        }
+    }
+}
+
+fn unless_full<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Driver { code: Failure::OUT_OF_MEMORY, .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Page-locked host memory.
+pub(crate) struct Pinned {
+    gpu: Arc<Gpu>,
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: it owns its bytes, like a `Box<[u8]>`.
+unsafe impl Send for Pinned {}
+
+impl Pinned {
+    /// `None` if the driver has no room.
+    pub fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Option<Self>> {
+        // SAFETY: `call` binds the device.
+        let start = unless_full(gpu.call(|driver| unsafe { driver.allocate_pinned(len) }))?;
+        Ok(start.map(|start| Self { gpu: Arc::clone(gpu), start, len }))
+    }
+
+    /// # Safety
+    /// No queued copy touches `range`.
+    pub unsafe fn bytes(&mut self, range: std::ops::Range<usize>) -> &mut [u8] {
+        assert!(range.start <= range.end && range.end <= self.len, "{range:?} is outside a chunk of {}", self.len);
+        // SAFETY: the range is in bounds of pages that the system has filled, and neither host nor device shares it.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().add(range.start), range.len()) }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        self.gpu.drain();
+        // SAFETY: the memory is ours, and every copy that used it has run.
+        self.gpu.dispose(|driver| unsafe { driver.free_pinned(self.start) });
+    }
+}
+
+/// A point in a stream that the host can wait for.
+pub(crate) struct Event {
+    gpu: Arc<Gpu>,
+    handle: Handle,
+}
+
+impl Event {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        // SAFETY: `call` binds the device.
+        Ok(Self { handle: gpu.call(|driver| unsafe { driver.create_event() })?, gpu: Arc::clone(gpu) })
+    }
+
+    pub fn record(&mut self, queue: Queue) -> Result<()> {
+        // SAFETY: the event and the stream are this device's.
+        self.gpu.call(|driver| unsafe { driver.record_event(self.handle, self.gpu.stream(queue)) })
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event is this device's.
+        self.gpu.call(|driver| unsafe { driver.wait_for_event(self.handle) })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and is not used again.
+        self.gpu.dispose(|driver| unsafe { driver.destroy_event(self.handle) });
+    }
+}
+
+/// A loaded code object.
+pub(crate) struct Module {
+    gpu: Arc<Gpu>,
+    handle: Handle,
+    /// HIP keeps pointers into the image that it was given, and reads it when a kernel is first used.
+    _code: Vec<u8>,
+}
+
+impl Module {
+    /// # Safety
+    /// `code` is the whole output of this device's compiler. Drivers trust the offsets in it.
+    pub unsafe fn load(gpu: &Arc<Gpu>, code: Vec<u8>) -> Result<Self> {
+        // SAFETY: the caller's promise, and the module keeps the code.
+        let handle = gpu.call(|driver| unsafe { driver.load_module(&code) })?;
+        Ok(Self { gpu: Arc::clone(gpu), handle, _code: code })
+    }
+
+    /// A handle that lives as long as the module.
+    pub fn kernel(&self, name: &str) -> Result<Handle> {
+        let name = CString::new(name).map_err(|_| Error::invalid("launch", "a kernel's name cannot hold a NUL"))?;
+        // SAFETY: the module is this device's.
+        self.gpu.call(|driver| unsafe { driver.kernel(self.handle, &name) })
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        self.gpu.drain();
+        // SAFETY: the module is ours, and every launch from it has run.
+        self.gpu.dispose(|driver| unsafe { driver.unload_module(self.handle) });
+    }
+}

@@ -1,0 +1,77 @@
+//! A range of device memory that frees itself.
+
+use std::sync::Arc;
+
+use super::{ALIGNMENT, Region};
+use crate::device::Context;
+use crate::sync::lock;
+use crate::transfer::Span;
+use crate::{Error, Result};
+
+/// Device memory. It keeps its device open, and may be dropped while kernels that use it are still queued.
+pub(crate) struct Buffer {
+    context: Arc<Context>,
+    address: u64,
+    len: usize,
+    /// `None` if the allocation was empty.
+    region: Option<Region>,
+    /// The buffer that owns the memory, if this one is a slice.
+    parent: Option<Arc<Buffer>>,
+}
+
+impl Buffer {
+    pub fn allocate(context: &Arc<Context>, len: usize, weights: bool) -> Result<Self> {
+        context.gpu.check()?;
+        let block = if len == 0 { None } else { Some(lock(&context.memory).allocate(len, weights)?) };
+        let (address, region) = block.unzip();
+        Ok(Self { context: Arc::clone(context), address: address.unwrap_or(0), len, region, parent: None })
+    }
+
+    /// A part of `this` that keeps the whole alive.
+    pub fn slice(this: &Arc<Self>, offset: usize, len: usize) -> Result<Arc<Self>> {
+        let address = this.span(offset, len)?.address;
+        let parent = Some(Arc::clone(this.parent.as_ref().unwrap_or(this)));
+        Ok(Arc::new(Self { context: Arc::clone(&this.context), address, len, region: this.region, parent }))
+    }
+
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// The device address. It is 0 for an empty allocation.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn region(&self) -> Option<Region> {
+        self.region
+    }
+
+    /// A checked range, for a copy.
+    pub fn span(&self, offset: usize, len: usize) -> Result<Span> {
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            return Err(Error::invalid("buffer", format!("{len} bytes at {offset} lie outside its {}", self.len)));
+        }
+        let reaches_end = self.parent.is_none() && offset + len == self.len;
+        let padding = if reaches_end { self.len.next_multiple_of(ALIGNMENT) - self.len } else { 0 };
+        let region = self.region.map_or(0, |region| region.start);
+        Ok(Span { address: self.address + offset as u64, len, padding, region })
+    }
+
+    /// Whether no queued work can touch this buffer, given that none was queued on it since it was allocated.
+    pub fn is_untouched(&self) -> bool {
+        self.parent.is_none() && lock(&self.context.memory).is_settled(self.address, self.len)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let (Some(region), None) = (self.region, &self.parent) {
+            lock(&self.context.memory).free(self.address, self.len, region);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Large copies: chunk by chunk, on several threads, beside the compute stream.
+//!
+//! One core copies into pinned memory several times slower than the link drains it, so each thread fills chunks and
+//! queues them itself, and no thread hands work to another.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::{Span, Transfers};
+use crate::Result;
+use crate::driver::Queue;
+use crate::sync::share;
+
+/// Starting a thread for less than this would cost more than it saves.
+const CHUNKS_PER_THREAD: usize = 2;
+
+/// Writes the bytes that belong at an offset of the numbered target.
+pub(crate) type Fill<'a> = &'a (dyn Fn(usize, usize, &mut [u8]) -> Result<()> + Sync);
+
+impl Transfers {
+    /// Uploads to every target. Later work on the compute stream sees the result, but the host does not wait for it.
+    ///
+    /// `untouched` says that no queued work uses the targets, so that the copies need not wait for any.
+    /// `progress` is called on this thread with the bytes queued so far.
+    ///
+    /// # Safety
+    /// The targets stay allocated until this returns.
+    pub unsafe fn upload_large(
+        &self,
+        targets: &[Span],
+        untouched: bool,
+        fill: Fill<'_>,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<()> {
+        let step = self.pool.chunk_bytes();
+        let (threads, queues) = self.crew(targets.iter().map(|target| target.len).sum());
+        if !untouched {
+            self.follow_compute(queues)?;
+        }
+        let pieces = targets.iter().enumerate().flat_map(|(index, target)| {
+            (0..target.len).step_by(step).map(move |offset| (index, offset, target.part(offset, step)))
+        });
+        let done = AtomicUsize::new(0);
+        let send = |lane: usize, (index, offset, piece): (usize, usize, Span)| {
+            let mut lease = self.pool.take(lane)?;
+            // SAFETY: the lease is fresh, and the piece fits it. What follows the loop keeps the target's next user
+            // from coming before the copy.
+            unsafe {
+                fill(index, offset, lease.bytes(0..piece.len))?;
+                lease.send(0, piece, queues[lane % queues.len()])?;
+            }
+            done.fetch_add(piece.len, Relaxed);
+            lease.finish()
+        };
+        let result = share(pieces, threads, send, || progress(done.load(Relaxed)));
+        // After a failure too: the targets will be freed, and their next user must not be overwritten.
+        queues.iter().try_for_each(|&queue| self.hand_over(queue)).and(result)
+    }
+
+    /// # Safety
+    /// `from` is as long as `out`, and stays allocated until this returns.
+    pub(super) unsafe fn download_large(&self, from: Span, out: &mut [u8]) -> Result<()> {
+        let step = self.pool.chunk_bytes();
+        let (threads, queues) = self.crew(from.len);
+        self.follow_compute(queues)?;
+        let fetch = |lane: usize, (index, out): (usize, &mut [u8])| {
+            let (mut lease, piece) = (self.pool.take(lane)?, from.part(index * step, step));
+            // SAFETY: the piece lies in `from` and fits the chunk.
+            out.copy_from_slice(unsafe { lease.fetch(piece, queues[lane % queues.len()]) }?);
+            Ok(())
+        };
+        share(out.chunks_mut(step).enumerate(), threads, fetch, || ())
+    }
+
+    /// The threads and the queues for a transfer of `bytes`.
+    fn crew(&self, bytes: usize) -> (usize, &'static [Queue]) {
+        self.pool.forgive();
+        let threads = (bytes / (CHUNKS_PER_THREAD * self.pool.chunk_bytes())).clamp(1, self.threads);
+        (threads, &Queue::TRANSFERS[..threads.min(Queue::TRANSFERS.len())])
+    }
+
+    fn follow_compute(&self, queues: &[Queue]) -> Result<()> {
+        self.flush()?;
+        queues.iter().try_for_each(|&queue| self.gpu.order(Queue::Compute, queue))
+    }
+
+    /// Puts later compute after the copies on `queue`. If nothing can, the device's memory cannot be trusted.
+    fn hand_over(&self, queue: Queue) -> Result<()> {
+        self.gpu.order(queue, Queue::Compute).or_else(|_| self.gpu.wait(queue)).map_err(|error| self.gpu.lose(error))
+    }
+}
