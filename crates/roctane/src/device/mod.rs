@@ -6,6 +6,8 @@ mod copy;
 mod launch;
 mod options;
 mod selector;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::sync::Arc;
