@@ -182,3 +182,68 @@ mod os {
         None
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::ptr::{null, null_mut};
+
+    use super::*;
+    use crate::*;
+
+    fn real_rocm() -> Option<PathBuf> {
+        let prefix = std::env::var_os("ROCTANE_TEST_ROCM");
+        if prefix.is_none() {
+            assert!(std::env::var_os("CI").is_none(), "ROCTANE_TEST_ROCM must name a ROCm install in CI");
+            eprintln!("skipped: ROCTANE_TEST_ROCM is not set");
+        }
+        prefix.map(PathBuf::from)
+    }
+
+    #[test]
+    fn an_empty_prefix_is_reported_with_where_we_looked_and_a_broken_library_with_its_file() {
+        let prefix = tempfile::tempdir().unwrap();
+        let message = || Hip::load(Some(prefix.path())).unwrap_err().to_string();
+        assert!(message().contains(&format!("looked in: {}/lib", prefix.path().display())), "{}", message());
+        std::fs::write(prefix.path().join("libamdhip64.so.6"), "not a library").unwrap();
+        assert!(message().contains("libamdhip64.so.6 could not be loaded"), "{}", message());
+    }
+
+    #[test]
+    fn a_library_that_lacks_an_entry_point_is_refused_by_name() {
+        let error = Library::find(&Component::new("C", &["libc.so.6"], &[]), None, Hip::new).unwrap_err().to_string();
+        assert!(error.contains("libc.so.6 has no `hipInit`"), "{error}");
+    }
+
+    #[test]
+    fn the_real_hip_loads_is_reused_and_finds_no_device_without_a_gpu() {
+        let Some(prefix) = real_rocm() else { return };
+        let hip = Hip::load(Some(&prefix)).unwrap();
+        let folder = hip.path().unwrap().parent();
+        let reused = Hip::load(None).unwrap();
+        assert_eq!(reused.path().unwrap().parent(), folder);
+        assert_eq!(Hiprtc::beside(&reused).unwrap().path().unwrap().parent(), folder);
+        assert_eq!(hip.error_name(hipErrorNoDevice), "hipErrorNoDevice");
+        if !["/dev/kfd", "/dev/dxg"].iter().any(|driver| Path::new(driver).exists()) {
+            // SAFETY: 0 is the only valid value of the flags.
+            assert_eq!(unsafe { hip.hipInit(0) }, hipErrorNoDevice);
+        }
+    }
+
+    #[test]
+    fn the_real_hiprtc_compiles_from_a_bare_prefix() {
+        let Some(prefix) = real_rocm() else { return };
+        let rtc = Hiprtc::load(Some(&prefix)).unwrap();
+        let (source, options) = (c"extern \"C\" __global__ void k() {}", [c"--offload-arch=gfx1100".as_ptr()]);
+        let (mut program, mut size) = (null_mut(), 0);
+        // SAFETY: the strings are C strings, and the buffer has the size that hiprtc asked for.
+        unsafe {
+            assert_eq!(rtc.hiprtcCreateProgram(&mut program, source.as_ptr(), c"k".as_ptr(), 0, null(), null()), 0);
+            assert_eq!(rtc.hiprtcCompileProgram(program, 1, options.as_ptr()), HIPRTC_SUCCESS);
+            assert_eq!(rtc.hiprtcGetCodeSize(program, &mut size), HIPRTC_SUCCESS);
+            let mut code = vec![0u8; size];
+            assert_eq!(rtc.hiprtcGetCode(program, code.as_mut_ptr().cast()), HIPRTC_SUCCESS);
+            assert!(code.starts_with(b"\x7fELF"));
+            assert_eq!(rtc.hiprtcDestroyProgram(&mut program), HIPRTC_SUCCESS);
+        }
+    }
+}
