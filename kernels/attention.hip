@@ -140,8 +140,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const AttentionA
         const int column = first_column + j * TILE_COLUMNS + lane_column(c);
         float run[RUN];
         UNROLL for (int e = 0; e < RUN; e++) run[e] = sums[q / LANE_ROWS][j].get(q % LANE_ROWS, c, e) * share;
-        if (query < args.query_count && column < args.width)
-          store_run<ALIGNED>(args.output + (batch * args.query_count + query) * args.width + column, run, args.width - column);
+        T* to = args.output + (batch * args.query_count + query) * args.width + column;
+        const int room = query < args.query_count ? args.width - column : 0;
+        if (args.width % RUN == 0) store_run<true>(to, run, room);
+        else store_run<false>(to, run, room);
       }
   }
 }

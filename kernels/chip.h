@@ -33,11 +33,21 @@ template <int CODE> struct Element;
 template <> struct Element<F32> { typedef float Type; };
 template <> struct Element<F16> { typedef f16 Type; };
 template <> struct Element<BF16> { typedef bf16 Type; };
-template <> struct Element<F64> { typedef double Type; };
-template <> struct Element<U8> { typedef u8 Type; };
-template <> struct Element<F8E4M3> { typedef f8e4m3 Type; };
-template <> struct Element<F8E5M2> { typedef f8e5m2 Type; };
 typedef Element<DTYPE>::Type T;
+
+// Calls `body` with a value of the type that `code` names. A kernel that waits on memory loses nothing by choosing
+// its types as it runs, and one program then serves them all.
+template <class Body> DEVICE void with_type(int code, Body body) {
+  switch (code) {
+    case F32: return body(float());
+    case F16: return body(f16());
+    case BF16: return body(bf16());
+    case F64: return body(double());
+    case U8: return body(u8());
+    case F8E4M3: return body(f8e4m3());
+    default: return body(f8e5m2());
+  }
+}
 
 template <class To, class From> DEVICE To bits_as(const From& from) {
   static_assert(sizeof(To) == sizeof(From), "a reinterpretation keeps the size");
@@ -49,6 +59,9 @@ template <class To, class From> DEVICE To bits_as(const From& from) {
   return __builtin_bit_cast(To, from);
 #endif
 }
+
+// N words that move with the widest instructions there are.
+template <int N> struct alignas(N >= 4 ? 16 : N * 4) Words { u32 at[N]; };
 
 DEVICE int lane() { return threadIdx.x % WAVE; }
 
@@ -63,6 +76,16 @@ DEVICE u32 round_to_bf16(float value) {
 DEVICE int wave() { return __shfl_sync(~0u, int(threadIdx.x / WAVE), 0); }
 DEVICE float shuffle(float value, int from) { return __shfl_sync(~0u, value, from); }
 DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+// Reads memory that no thread writes, here and not later: the compiler would sink a plain prefetch to its first use.
+DEVICE Words<4> load_now(const Words<4>* from, bool wanted = true) {
+  Words<4> to = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4]; }"
+               : "+r"(to.at[0]), "+r"(to.at[1]), "+r"(to.at[2]), "+r"(to.at[3]) : "l"(from), "r"(int(wanted)));
+  return to;
+}
+template <int N> DEVICE Words<N> load_now(const Words<N>* from) { return *from; }
+DEVICE void keep_order() {}
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -89,6 +112,13 @@ DEVICE u32 round_to_f16(float value) {
 DEVICE int wave() { return __builtin_amdgcn_readfirstlane(int(threadIdx.x / WAVE)); }
 DEVICE float shuffle(float value, int from) { return __shfl(value, from); }
 DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask); }
+template <int N> DEVICE Words<N> load_now(const Words<N>* from, bool wanted = true) {
+  Words<N> to = {};
+  if (wanted) to = *from;
+  return to;
+}
+// Stops the scheduler from hoisting a whole unrolled loop's loads, which spills.
+DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE float f16_value(u16 bits) { return bits_as<_Float16>(bits); }

@@ -9,8 +9,7 @@
 //   activation before the convolution (NORM, an activation's code, or -1) are cheap to apply on the way in.
 // - A row read from LDS serves all the vertical taps from registers.
 // - The filter goes from cache to registers, each wave reading only its own columns. That leaves one barrier a chunk.
-//   With PREFETCH it is read a step ahead, for chips that hold too few waves to hide the wait.
-#define COLUMNS 1
+//   With AHEAD it is read a step ahead, for chips that hold too few waves to hide the wait.
 #include "product.h"
 
 constexpr int BLOCK_HEIGHT = WAVES_DOWN * ROWS;
@@ -21,7 +20,7 @@ constexpr int PASS_PIXELS = THREADS / 4, PASSES = (PATCH_PIXELS + PASS_PIXELS - 
 constexpr int PART_PASSES = (PASSES + KERNEL - 1) / KERNEL;
 
 // The matrix units take a chunk in one or two steps. FMA takes sixteen, too many to unroll.
-constexpr int STEP_UNROLL = CHUNK_STEPS <= 2 ? CHUNK_STEPS : 1 + PREFETCH;
+constexpr int STEP_UNROLL = CHUNK_STEPS <= 2 ? CHUNK_STEPS : 1 + AHEAD;
 
 // Moves one thread's pieces of the input patch to LDS.
 struct Stager {
@@ -50,8 +49,8 @@ struct Stager {
 
   template <int N> METHOD void fetch(Piece (&pieces)[N], int first_pass) const {
     UNROLL for (int i = 0; i < N; i++) {
-      pieces[i] = {};
-      if (first_pass + i < PASSES && has(first_pass + i)) pieces[i] = load_as<Piece>(corner + channel + offsets[first_pass + i]);
+      const int pass = first_pass + i;
+      if (pass < PASSES) pieces[i] = load_now(reinterpret_cast<const Piece*>(corner + channel + offsets[pass]), has(pass));
     }
   }
 
@@ -107,39 +106,46 @@ extern "C" __global__ void __launch_bounds__(THREADS) conv(const ProductArgs arg
   {
     Piece pieces[PASSES];
     stager.fetch(pieces, 0);
-    if (PREFETCH) taps.load(filter);
+    if (AHEAD) taps.load(filter);
     stager.deposit(pieces, 0, patches[0]);
   }
+  Piece part[PART_PASSES];
+  stager.channel += CHUNK;
+  stager.fetch(part, 0);
   WaveSums sums;
   start_from_bias(sums, args, share);
 
-  _Pragma("unroll 1") for (int chunk = 0; chunk < share.chunks; chunk++) {
+  int chunk = 0;
+  _Pragma("unroll 1") do {
     __syncthreads();
     const bool more = chunk + 1 < share.chunks;
     const T* patch = patches[chunk % 2] + share.wave_down * ROWS * PATCH_WIDTH * CHUNK_PITCH;
     const T* next_filter = filter + (more ? KERNEL * KERNEL * CHUNK_STEPS * RIGHT_SIZE : 0);
-    stager.channel += CHUNK;
     UNROLL for (int dx = 0; dx < KERNEL; dx++) {
-      Piece pieces[PART_PASSES];
-      stager.fetch(pieces, dx * PART_PASSES);
 #pragma unroll STEP_UNROLL
       for (int step = 0; step < CHUNK_STEPS; step++) {
         const int index = dx * CHUNK_STEPS + step;
         Taps next;
-        if (PREFETCH) next.load(index + 1 < KERNEL * CHUNK_STEPS ? filter + (index + 1) * RIGHT_SIZE : next_filter);
+        if (AHEAD) next.load(index + 1 < KERNEL * CHUNK_STEPS ? filter + (index + 1) * RIGHT_SIZE : next_filter);
         else taps.load(filter + index * RIGHT_SIZE);
         multiply_taps(sums, patch + dx * CHUNK_PITCH + step * DEPTH, taps);
-        if (PREFETCH) taps = next;
+        if (AHEAD) taps = next;
+        keep_order();
       }
-      if (more) stager.deposit(pieces, dx * PART_PASSES, patches[(chunk + 1) % 2]);
+      UNROLL for (int i = 0; i < ROWS; i++) settle(sums[i][0]);
+      if (more) {
+        stager.deposit(part, dx * PART_PASSES, patches[(chunk + 1) % 2]);
+        if (dx + 1 == KERNEL) stager.channel += CHUNK;
+        stager.fetch(part, (dx + 1) % KERNEL * PART_PASSES);
+      }
     }
     filter = next_filter;
-  }
+  } while (++chunk < share.chunks);
 
-  Pixels pixels;
+  Pixels pixels = {block_y + share.wave_down * ROWS, block_x + lane_row(0)};
   UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
-    const int y = block_y + share.wave_down * ROWS + p / LANE_ROWS, x = block_x + lane_row(p % LANE_ROWS);
-    pixels[p] = {y, x, y < args.out_height && x < args.out_width};
+    const int y = p / LANE_ROWS, x = lane_row(p % LANE_ROWS) - lane_row(0);
+    pixels.at[p] = {y, x, y < args.out_height - pixels.y && x < args.out_width - pixels.x};
   }
   finish(sums, pixels, args, share);
 }

@@ -42,7 +42,7 @@ struct Gatherer {
       const T* pixel = image + y * args.input_strides.y + x * args.input_strides.x;
       pieces[pass] = {};
       if (ALIGNED) {
-        if (inside[pass]) pieces[pass] = load_as<Piece>(pixel + channel);
+        pieces[pass] = load_now(reinterpret_cast<const Piece*>(pixel + channel), inside[pass]);
       } else if (inside[pass]) {
         float values[PIECE];
         UNROLL for (int e = 0; e < PIECE; e++)
@@ -87,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm(const ProductArgs arg
   Right right[COLUMNS];
   UNROLL for (int j = 0; j < COLUMNS; j++) {
     filters[j] = share.filter(args, j);
-    if (PREFETCH) right[j] = load_packed<Right>(filters[j]);
+    if (AHEAD) right[j] = load_packed<Right>(filters[j]);
   }
   gatherer.deposit(args, share, stages[0]);
   WaveSums sums;
@@ -103,23 +103,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) gemm(const ProductArgs arg
     for (int step = 0; step < CHUNK_STEPS; step++) {
       Right next[COLUMNS];
       UNROLL for (int j = 0; j < COLUMNS; j++) {
-        if (!PREFETCH) right[j] = load_packed<Right>(filters[j]);
+        if (!AHEAD) right[j] = load_packed<Right>(filters[j]);
         if (more || step + 1 < CHUNK_STEPS) filters[j] += RIGHT_SIZE;
-        if (PREFETCH) next[j] = load_packed<Right>(filters[j]);
+        if (AHEAD) next[j] = load_packed<Right>(filters[j]);
       }
       UNROLL for (int i = 0; i < ROWS; i++) {
         const Left left = load_left(rows + i * TILE_ROWS * CHUNK_PITCH + step * DEPTH, CHUNK_PITCH);
         UNROLL for (int j = 0; j < COLUMNS; j++) multiply(sums[i][j], left, right[j]);
       }
-      if (PREFETCH) {
+      if (AHEAD) {
         UNROLL for (int j = 0; j < COLUMNS; j++) right[j] = next[j];
       }
     }
     if (more) gatherer.deposit(args, share, stages[(round + 1) % 2]);
   }
 
-  Pixels pixels;
+  Pixels pixels = {};
   UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++)
-    pixels[p] = output_pixel(args, share, (share.wave_down * ROWS + p / LANE_ROWS) * TILE_ROWS + lane_row(p % LANE_ROWS));
+    pixels.at[p] = output_pixel(args, share, (share.wave_down * ROWS + p / LANE_ROWS) * TILE_ROWS + lane_row(p % LANE_ROWS));
   finish(sums, pixels, args, share);
 }

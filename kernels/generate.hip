@@ -10,11 +10,11 @@ enum Pattern { RAMP, UNIFORM, NORMAL };
 
 // Mirrored by `GenerateArgs` in the runtime. Element i is `start + slope * (i, or a random value)`.
 struct GenerateArgs {
-  T* output;
+  void* output;
   u64 count, seed;
   double start, slope;
-  float lowest, highest;  // values of T that bound the uniform ones, which rounding could carry out of their range
-  int pattern, unused;
+  float lowest, highest;  // values of the type that bound the uniform ones, which rounding could carry out of their range
+  int pattern, type;
 };
 
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). It has no state, so every chip gives the same values.
@@ -47,9 +47,9 @@ DEVICE void random_values(const GenerateArgs& args, u64 counter, float (&values)
 template <class E> DEVICE void narrow_exact(double value, E& to) { narrow(float(value), to); }
 DEVICE void narrow_exact(double value, double& to) { to = value; }
 
-extern "C" __global__ void __launch_bounds__(THREADS) generate(const GenerateArgs args) {
+template <class E> DEVICE void fill(E* output, const GenerateArgs& args) {
   for (u64 first = (u64(blockIdx.x) * THREADS + threadIdx.x) * 4; first < args.count; first += u64(gridDim.x) * THREADS * 4) {
-    Span<T, 4> made;
+    Span<E, 4> made;
     if (args.pattern != RAMP) {
       float values[4];
       random_values(args, first / 4, values);
@@ -61,10 +61,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) generate(const GenerateArg
       UNROLL for (int e = 0; e < 4; e++) narrow_exact(args.start + args.slope * double(first + e), made.at[e]);
     }
     if (first + 4 <= args.count) {
-      store_as(args.output + first, made);
+      store_as(output + first, made);
     } else {
       UNROLL for (int e = 0; e < 4; e++)
-        if (first + e < args.count) args.output[first + e] = made.at[e];
+        if (first + e < args.count) output[first + e] = made.at[e];
     }
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) generate(const GenerateArgs args) {
+  with_type(args.type, [&](auto tag) { fill(static_cast<decltype(tag)*>(args.output), args); });
 }

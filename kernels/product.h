@@ -67,8 +67,27 @@ struct Share {
   }
 };
 
-// An output pixel of one phase.
+// A lane's output pixels in one phase, as steps from an origin. Constant steps cost almost no address arithmetic.
 struct Pixel { int y, x; bool inside; };
+struct Pixels {
+  int y, x;
+  Pixel at[ROWS * LANE_ROWS];
+
+  // Points at `column` of each pixel in turn.
+  template <class E> struct Cursor {
+    E* origin;
+    i64 down, across;
+    METHOD E* operator()(const Pixel& pixel) const { return origin + pixel.y * down + pixel.x * across; }
+  };
+
+  template <class E>
+  METHOD Cursor<E> in(E* tensor, const Strides& strides, int column, const ProductArgs& args, const Share& share) const {
+    const int bits = args.phase_bits;
+    return {tensor + share.image * strides.image + ((y << bits) + share.phase_y) * strides.y +
+                ((x << bits) + share.phase_x) * strides.x + share.group * args.out_channels + column,
+            strides.y << bits, strides.x << bits};
+  }
+};
 
 typedef Sums WaveSums[ROWS][COLUMNS];
 
@@ -86,18 +105,13 @@ DEVICE void start_from_bias(WaveSums& sums, const ProductArgs& args, const Share
 
 // The sums of the runs that start at one column, over all of a lane's pixels.
 typedef float Runs[ROWS * LANE_ROWS][RUN];
-typedef Pixel Pixels[ROWS * LANE_ROWS];
-
-DEVICE i64 offset_of(const Pixel& pixel, const Strides& strides, const ProductArgs& args, const Share& share) {
-  return share.image * strides.image + ((pixel.y << args.phase_bits) + share.phase_y) * strides.y +
-         ((pixel.x << args.phase_bits) + share.phase_x) * strides.x + share.group * args.out_channels;
-}
 
 // All loads come before the first store: the two tensors may be one, so the compiler could not reorder them itself.
 DEVICE void add_residual(Runs& runs, const Pixels& pixels, int column, const ProductArgs& args, const Share& share) {
+  const auto residual = pixels.in(args.residual, args.residual_strides, column, args, share);
   UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
-    const T* from = args.residual + offset_of(pixels[p], args.residual_strides, args, share) + column;
-    const int room = pixels[p].inside ? args.out_channels - column : 0;
+    const T* from = residual(pixels.at[p]);
+    const int room = pixels.at[p].inside ? args.out_channels - column : 0;
     float values[RUN];
     if (ALIGNED) {
       Words<RUN / PER_WORD> words = {};
@@ -114,20 +128,22 @@ DEVICE void add_residual(Runs& runs, const Pixels& pixels, int column, const Pro
 DEVICE void write_moments(const Runs& runs, const Pixels& pixels, int column, const ProductArgs& args,
                           const Share& share) {
   float count = 0.f;
-  UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) count += pixels[p].inside ? 4.f : 0.f;
+  UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) count += pixels.at[p].inside ? 4.f : 0.f;
   count = sum_across<ROW_LANE_BITS>(count);
   UNROLL for (int first = 0; first < RUN; first += 4) {
     // The wave's first pixel is inside the image if any is.
     const float pivot = shuffle(runs[0][first], lane() & COLUMN_LANE_BITS);
     float sum = 0.f, squares = 0.f;
-    UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++)
-      if (pixels[p].inside) {
-        UNROLL for (int e = first; e < first + 4; e++) {
-          const float distance = runs[p][e] - pivot;
-          sum += distance;
-          squares = fmaf(distance, distance, squares);
-        }
+    UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
+      float pixel_sum = 0.f, pixel_squares = 0.f;
+      UNROLL for (int e = first; e < first + 4; e++) {
+        const float distance = runs[p][e] - pivot;
+        pixel_sum += distance;
+        pixel_squares = fmaf(distance, distance, pixel_squares);
       }
+      sum += pixels.at[p].inside ? pixel_sum : 0.f;
+      squares += pixels.at[p].inside ? pixel_squares : 0.f;
+    }
     sum = sum_across<ROW_LANE_BITS>(sum);
     squares = sum_across<ROW_LANE_BITS>(squares);
     if ((lane() & ROW_LANE_BITS) == 0 && column + first < args.out_channels) {
@@ -149,11 +165,9 @@ DEVICE void finish(const WaveSums& sums, const Pixels& pixels, const ProductArgs
       if (args.output_activation == RELU) {
         UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) activate(RELU, runs[p]);
       }
+      const auto output = pixels.in(args.output, args.output_strides, column, args, share);
       UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++)
-        if (pixels[p].inside && column < args.out_channels) {
-          T* to = args.output + offset_of(pixels[p], args.output_strides, args, share) + column;
-          store_run<ALIGNED>(to, runs[p], args.out_channels - column);
-        }
+        store_run<ALIGNED>(output(pixels.at[p]), runs[p], pixels.at[p].inside ? args.out_channels - column : 0);
       if (ALIGNED && args.moments) write_moments(runs, pixels, column, args, share);
     }
 }

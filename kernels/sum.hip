@@ -7,9 +7,10 @@ constexpr int THREADS = 256;
 
 // Mirrored by `SumArgs` in the runtime.
 struct SumArgs {
-  const T* input;
+  const void* input;
   double* sums;
   u64 count;
+  int type, unused;
 };
 
 template <class E> DEVICE double widest(E x) { return widen(x); }
@@ -18,8 +19,11 @@ DEVICE double widest(double x) { return x; }
 extern "C" __global__ void __launch_bounds__(THREADS) sum(const SumArgs args) {
   __shared__ double sums[THREADS];
   double mine = 0;
-  _Pragma("unroll 4")
-  for (u64 i = u64(blockIdx.x) * THREADS + threadIdx.x; i < args.count; i += u64(gridDim.x) * THREADS) mine += widest(args.input[i]);
+  with_type(args.type, [&](auto tag) {
+    const auto* input = static_cast<const decltype(tag)*>(args.input);
+    const u64 first = u64(blockIdx.x) * THREADS + threadIdx.x, step = u64(gridDim.x) * THREADS;
+    _Pragma("unroll 4") for (u64 i = first; i < args.count; i += step) mine += widest(input[i]);
+  });
   for (int span = THREADS / 2; span > 0; span /= 2) {
     if (threadIdx.x >= span && threadIdx.x < 2 * span) sums[threadIdx.x] = mine;
     __syncthreads();

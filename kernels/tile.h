@@ -221,10 +221,19 @@ template <class Side> DEVICE Side load_packed(const T* from) {
   constexpr int WIDTH = LOAD_WORDS<Side>;
   Side side;
   UNROLL for (int w = 0; w < Side::WORDS; w += WIDTH) {
-    const Words<WIDTH> loaded = load_as<Words<WIDTH>>(from + w * Side::SLOTS * PER_WORD);
+    const Words<WIDTH> loaded = load_now(reinterpret_cast<const Words<WIDTH>*>(from) + w / WIDTH * Side::SLOTS);
     UNROLL for (int i = 0; i < WIDTH; i++) side.words.at[w + i] = loaded.at[i];
   }
   return side;
+}
+
+// Completes the products so far. AMD's compiler would sink them past later branches, and spill their operands.
+DEVICE void settle(Sums& sums) {
+#if MATRIX == WMMA_RDNA3 || MATRIX == WMMA_RDNA4
+#if __has_builtin(__builtin_amdgcn_s_barrier)  // not on the simulator
+  asm volatile("" : "+v"(sums.halves[0]), "+v"(sums.halves[1]));
+#endif
+#endif
 }
 
 DEVICE void clear(Sums& sums) {
@@ -251,7 +260,8 @@ template <int LANE_BITS> DEVICE float max_across(float value) {
 // Stores a run of a row that has `room` columns left. Without WIDE it may be ragged and unaligned.
 template <bool WIDE> DEVICE void store_run(T* to, const float (&values)[RUN], int room) {
   if (WIDE) {
-    store_as(to, pack(values));
+    const auto words = pack(values);
+    if (room > 0) store_as(to, words);
   } else {
     UNROLL for (int e = 0; e < RUN; e++)
       if (e < room) narrow(values[e], to[e]);

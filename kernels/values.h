@@ -21,11 +21,11 @@ DEVICE float widen(f8e4m3 x) {
 DEVICE void narrow(float value, float& to) { to = value; }
 DEVICE void narrow(float value, double& to) { to = value; }
 DEVICE void narrow(float value, u8& to) { to = u8(fminf(fmaxf(value, 0.f), 255.f)); }
+// Nothing rounds to 8-bit floats; the runtime refuses to ask. NaN would show it if it did.
+DEVICE void narrow(float, f8e4m3& to) { to.bits = 0x7f; }
+DEVICE void narrow(float, f8e5m2& to) { to.bits = 0x7f; }
 DEVICE void narrow(float value, f16& to) { to.bits = u16(round_to_f16(value)); }
 DEVICE void narrow(float value, bf16& to) { to.bits = u16(round_to_bf16(value)); }
-
-// N words that move with the widest instructions there are.
-template <int N> struct alignas(N >= 4 ? 16 : N * 4) Words { u32 at[N]; };
 
 // Sixteen bytes, the unit in which the matrix kernels move data.
 typedef Words<4> Piece;

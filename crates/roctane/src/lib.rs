@@ -1,5 +1,4 @@
 //! An embeddable tensor runtime for AMD GPUs.
-#![allow(dead_code)]
 
 mod chip;
 mod compile;
@@ -8,6 +7,8 @@ mod driver;
 mod dtype;
 mod error;
 mod memory;
+mod ops;
+mod plan;
 mod size;
 mod sync;
 mod tensor;
@@ -21,6 +22,8 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use memory::{ALIGNMENT, Allocator, AllocatorKind, Available, Heap, MemoryKind, MemoryLimit, MemoryStats};
+pub use ops::{Activation, Conv, ConvAlgorithm, ConvUse, Filter, FilterOptions, MatrixPath, Moments, Norm};
+pub use plan::Plan;
 pub use size::ByteSize;
 pub use tensor::Tensor;
 pub use weights::{LoadOptions, LoadProgress, WeightFile, WeightInfo};

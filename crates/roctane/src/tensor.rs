@@ -69,16 +69,7 @@ impl Tensor {
 
     /// Waits for the work that produces the tensor, and reads it in row-major order.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        if T::DTYPE != self.dtype {
-            return Err(Error::DTypeMismatch { expected: T::DTYPE, found: self.dtype });
-        }
-        if !self.is_contiguous() {
-            return Err(Error::invalid("to_vec", "the tensor is not contiguous"));
-        }
-        let mut values = bytemuck::allocation::try_zeroed_vec(self.len())
-            .map_err(|()| Error::invalid("to_vec", format!("the host has no room for {} elements", self.len())))?;
-        self.device().download(&self.buffer, self.offset * self.dtype.size(), bytemuck::cast_slice_mut(&mut values))?;
-        Ok(values)
+        self.device().to_vec(self)
     }
 
     /// The same tensor on `device`, with the same layout. On its own device it is shared, not copied.
@@ -86,14 +77,36 @@ impl Tensor {
         if device.owns(self) {
             return Ok(self.clone());
         }
-        let last: usize = self.shape.iter().zip(&self.strides).map(|(n, stride)| n.saturating_sub(1) * stride).sum();
-        let span = if self.is_empty() { 0 } else { (last + 1) * self.dtype.size() };
-        let source = Buffer::slice(&self.buffer, self.offset * self.dtype.size(), span)?;
+        let source = Buffer::slice(&self.buffer, self.offset * self.dtype.size(), self.span_bytes())?;
         Ok(Self { buffer: device.alloc_copy(&source)?, offset: 0, ..self.clone() })
     }
 }
 
 impl Device {
+    /// As [`Tensor::to_vec`]. A job under [`Device::plan`] must read through its own handle, and so uses this.
+    pub fn to_vec<T: Element>(&self, tensor: &Tensor) -> Result<Vec<T>> {
+        if T::DTYPE != tensor.dtype {
+            return Err(Error::DTypeMismatch { expected: T::DTYPE, found: tensor.dtype });
+        }
+        let mut values = bytemuck::allocation::try_zeroed_vec(tensor.len())
+            .map_err(|()| Error::invalid("to_vec", format!("the host has no room for {} elements", tensor.len())))?;
+        self.read_bytes(tensor, bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    /// Waits for the tensor, and reads its elements in row-major order into `out`, which must have their exact size.
+    pub fn read_bytes(&self, tensor: &Tensor, out: &mut [u8]) -> Result<()> {
+        let needed = byte_len(&tensor.shape, tensor.dtype)?;
+        if needed != out.len() {
+            return Err(Error::invalid(
+                "read",
+                format!("{tensor:?} takes {needed} bytes, but there are {}", out.len()),
+            ));
+        }
+        let dense = self.contiguous(tensor)?;
+        self.download(&dense.buffer, dense.offset * dense.dtype.size(), out)
+    }
+
     /// Uploads `values` as a row-major tensor. The slice may be changed or freed as soon as this returns.
     pub fn tensor_from_slice<T: Element>(&self, values: &[T], shape: &[usize]) -> Result<Tensor> {
         self.tensor_from_bytes(bytemuck::cast_slice(values), shape, T::DTYPE)

@@ -82,7 +82,7 @@ pub fn skip(lacking: &str) {
     assert!(std::env::var_os("CI").is_none(), "CI must provide {lacking}");
     // Written past the harness, which hides what a passing test prints.
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    writeln!(std::io::stderr(), "skipped {test}: it needs {lacking}").unwrap();
+    eprintln!("skipped {test}: it needs {lacking}");
 }
 
 /// The folder that `variable` names, or `None` after [`skip`].

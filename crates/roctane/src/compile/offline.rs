@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use super::Program;
 use super::builder::Builder;
 use crate::driver::{Compiler, amd};
+use crate::ops::programs;
 use crate::sync::{cores, lock, share};
 use crate::{Chip, DeviceOptions, Result, Vendor};
 
@@ -25,10 +26,6 @@ pub struct CodeObject {
 pub fn compile_kernels(arch: &str, options: DeviceOptions) -> Result<Vec<CodeObject>> {
     let chip = Chip::from_arch(arch)?;
     compile_programs(&chip, &programs(&chip), options)
-}
-
-fn programs(_: &Chip) -> Vec<Program> {
-    Vec::new()
 }
 
 pub(crate) fn compile_programs(chip: &Chip, programs: &[Program], options: DeviceOptions) -> Result<Vec<CodeObject>> {

@@ -10,6 +10,7 @@ use crate::compile::Kernels;
 use crate::driver::nvidia;
 use crate::driver::{Absence, Driver, Gpu, Status, amd};
 use crate::memory::Memory;
+use crate::ops::MatrixChecks;
 use crate::transfer::Transfers;
 use crate::{Chip, DeviceOptions, Error, Result, Selector, Vendor};
 
@@ -18,6 +19,7 @@ pub(crate) struct Context {
     pub selector: Selector,
     pub chip: Chip,
     pub kernels: Kernels,
+    pub matrix_checks: MatrixChecks,
     pub memory: Mutex<Memory>,
     pub transfers: Arc<Transfers>,
     pub gpu: Arc<Gpu>,
@@ -39,7 +41,7 @@ impl Context {
         let transfers = Transfers::new(&gpu, options)?;
         let memory = Mutex::new(Memory::new(&gpu, &transfers, &chip, options)?);
         let kernels = Kernels::new(&gpu, &chip, options.cache_dir.clone());
-        Ok(Self { selector, chip, kernels, memory, transfers, gpu })
+        Ok(Self { selector, chip, kernels, matrix_checks: MatrixChecks::default(), memory, transfers, gpu })
     }
 }
 

@@ -15,6 +15,9 @@ impl Device {
     /// A new buffer that holds `bytes`. A large copy overlaps with the kernels that are already queued.
     pub(crate) fn alloc_filled(&self, bytes: &[u8]) -> Result<Arc<Buffer>> {
         let buffer = self.alloc(bytes.len())?;
+        if self.skips_work()? {
+            return Ok(buffer);
+        }
         // SAFETY: the span is checked, and the buffer outlives the call.
         unsafe { self.context.transfers.upload(buffer.span(0, bytes.len())?, bytes, || buffer.is_untouched()) }?;
         Ok(buffer)
@@ -23,6 +26,9 @@ impl Device {
     /// Writes to a buffer, after the work that is queued and before any that follows. The host does not wait.
     pub(crate) fn upload(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.check_holds(buffer)?;
+        if self.skips_work()? {
+            return Ok(());
+        }
         // SAFETY: the span is checked, and the buffer is borrowed.
         unsafe { self.context.transfers.upload(buffer.span(offset, bytes.len())?, bytes, || false) }
     }
@@ -31,6 +37,9 @@ impl Device {
     pub(crate) fn download(&self, buffer: &Buffer, offset: usize, out: &mut [u8]) -> Result<()> {
         self.check_holds(buffer)?;
         let span = buffer.span(offset, out.len())?;
+        if self.skips_work()? {
+            return Ok(());
+        }
         // SAFETY: the span is checked, and the buffer is borrowed.
         self.settling(|| unsafe { self.context.transfers.download(span, out) })
     }
@@ -39,6 +48,10 @@ impl Device {
     pub(crate) fn alloc_copy(&self, source: &Buffer) -> Result<Arc<Buffer>> {
         let (from, len) = (Self::of(source), source.len());
         let target = self.alloc(len)?;
+        if self.skips_work()? {
+            return Ok(target);
+        }
+        from.check_holds(source)?;
         from.synchronize()?;
         let is_on_device = |buffer: &Buffer| buffer.region().is_some_and(|region| region.kind == MemoryKind::Device);
         if is_on_device(source) && is_on_device(&target) {

@@ -40,6 +40,10 @@ impl Device {
             return Ok(());
         }
         check_limits(grid, threads, args.len()).map_err(|problem| Error::invalid(name, problem))?;
+        if self.skips_work()? {
+            self.rehearse(|notes| notes.count_launch(program));
+            return Ok(());
+        }
         let kernel = context.kernels.kernel(program, name)?;
         context.transfers.flush()?;
         // SAFETY: the context keeps the kernel's module, and the op that calls this vouches for the arguments.

@@ -19,6 +19,7 @@ pub use selector::Selector;
 
 use crate::driver::Queue;
 use crate::memory::Buffer;
+use crate::plan::Role;
 use crate::sync::lock;
 use crate::{Available, Chip, Error, MemoryStats, Result, Tensor};
 
@@ -47,6 +48,8 @@ pub struct Device {
 pub(crate) struct Scope {
     /// Allocations count as weights.
     pub weights: bool,
+    /// Set on the handle that a plan lends to its job.
+    pub role: Option<Role>,
 }
 
 impl Device {
@@ -68,6 +71,9 @@ impl Device {
 
     /// Waits for all that has been queued, and reports a fault in any of it.
     pub fn synchronize(&self) -> Result<()> {
+        if self.skips_work()? {
+            return Ok(());
+        }
         self.settling(|| self.context.transfers.flush().and_then(|()| self.context.gpu.wait(Queue::Compute)))
     }
 
@@ -121,7 +127,8 @@ impl Device {
 
     /// Uninitialised memory at an aligned address.
     pub(crate) fn alloc(&self, bytes: usize) -> Result<Arc<Buffer>> {
-        Buffer::allocate(&self.context, bytes, self.scope.weights).map(Arc::new)
+        self.planned_alloc(bytes)
+            .unwrap_or_else(|| Buffer::allocate(&self.context, bytes, self.scope.weights).map(Arc::new))
     }
 
     pub(crate) fn owns(&self, tensor: &Tensor) -> bool {
@@ -135,6 +142,9 @@ impl Device {
 
     fn check_holds(&self, buffer: &Buffer) -> Result<()> {
         if Arc::ptr_eq(&self.context, buffer.context()) {
+            if buffer.is_imaginary() && !self.is_rehearsing() {
+                return Err(Error::invalid("plan", "a tensor of a rehearsal has no memory; use the job's own handle"));
+            }
             return Ok(());
         }
         let (expected, mut found) = (self.to_string(), Self::of(buffer).to_string());

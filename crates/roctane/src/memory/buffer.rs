@@ -13,7 +13,7 @@ pub(crate) struct Buffer {
     context: Arc<Context>,
     address: u64,
     len: usize,
-    /// `None` if the allocation was empty.
+    /// `None` if the allocation was empty, or only rehearsed.
     region: Option<Region>,
     /// The buffer that owns the memory, if this one is a slice.
     parent: Option<Arc<Buffer>>,
@@ -25,6 +25,15 @@ impl Buffer {
         let block = if len == 0 { None } else { Some(lock(&context.memory).allocate(len, weights)?) };
         let (address, region) = block.unzip();
         Ok(Self { context: Arc::clone(context), address: address.unwrap_or(0), len, region, parent: None })
+    }
+
+    /// A rehearsal's stand-in: an address with no memory behind it.
+    pub fn imaginary(context: &Arc<Context>, address: u64, len: usize) -> Self {
+        Self { context: Arc::clone(context), address, len, region: None, parent: None }
+    }
+
+    pub fn is_imaginary(&self) -> bool {
+        self.region.is_none() && self.len > 0
     }
 
     /// A part of `this` that keeps the whole alive.

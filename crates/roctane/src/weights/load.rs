@@ -97,12 +97,7 @@ impl Device {
             // What was sent includes padding, so it can be a little more than what was read.
             let mut progress = |sent: usize| report(LoadProgress { done: before + sent.min(bytes), total });
             for (index, tensor) in self.load_as_stored(file, batch, &mut progress)? {
-                let tensor = match options.dtype {
-                    Some(dtype) if dtype != tensor.dtype() => {
-                        return Err(crate::Error::DTypeMismatch { expected: dtype, found: tensor.dtype() });
-                    }
-                    _ => tensor,
-                };
+                let tensor = self.cast(&tensor, options.dtype.unwrap_or(tensor.dtype()))?;
                 tensors.insert(batch[index].name.clone(), tensor);
             }
             before += bytes;

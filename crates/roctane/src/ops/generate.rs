@@ -1,0 +1,135 @@
+//! Constructors that run on the device, with no host buffer: the ops of `generate.hip`.
+
+use bytemuck::{Pod, Zeroable};
+use half::{bf16, f16};
+
+use super::launch::{FLOATS, THREADS, dtype_code};
+use super::programs;
+use crate::{DType, Device, Error, Result, Tensor};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pattern {
+    Ramp,
+    Uniform,
+    Normal,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct GenerateArgs {
+    output: u64,
+    count: u64,
+    seed: u64,
+    start: f64,
+    slope: f64,
+    lowest: f32,
+    highest: f32,
+    pattern: i32,
+    dtype: i32,
+}
+
+impl GenerateArgs {
+    fn new(pattern: Pattern, start: f64, slope: f64, seed: u64) -> Self {
+        let (lowest, highest) = (f32::NEG_INFINITY, f32::INFINITY);
+        Self { pattern: pattern as i32, start, slope, seed, lowest, highest, ..Zeroable::zeroed() }
+    }
+}
+
+/// The value of a 16- or 32-bit float type that is nearest to `value`, moved `steps` of that type up or down.
+fn neighbour(value: f64, dtype: DType, steps: i64) -> f32 {
+    let (bits, sign) = match dtype {
+        DType::F16 => (i64::from(f16::from_f64(value).to_bits()), 1 << 15),
+        DType::BF16 => (i64::from(bf16::from_f64(value).to_bits()), 1 << 15),
+        _ => (i64::from((value as f32).to_bits()), 1 << 31),
+    };
+    let rank = if bits >= sign { sign - bits } else { bits } + steps;
+    let bits = if rank < 0 { sign - rank } else { rank };
+    match dtype {
+        DType::F16 => f16::from_bits(bits as u16).to_f32(),
+        DType::BF16 => bf16::from_bits(bits as u16).to_f32(),
+        _ => f32::from_bits(bits as u32),
+    }
+}
+
+/// The least and the greatest value of the type in `low..high`, if it has any and can hold the range.
+fn bounds(low: f64, high: f64, dtype: DType) -> Option<(f32, f32)> {
+    let lowest = neighbour(low, dtype, (f64::from(neighbour(low, dtype, 0)) < low).into());
+    let highest = neighbour(high, dtype, -i64::from(f64::from(neighbour(high, dtype, 0)) >= high));
+    let holds =
+        [low, high].iter().all(|&end| neighbour(end, dtype, 0).is_finite()) && ((high - low) as f32).is_finite();
+    (holds && lowest <= highest).then_some((lowest, highest))
+}
+
+impl Device {
+    /// A tensor of zeros.
+    pub fn zeros(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        self.full(shape, 0.0, dtype)
+    }
+
+    /// A tensor of ones.
+    pub fn ones(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        self.full(shape, 1.0, dtype)
+    }
+
+    /// A tensor of one value, rounded to the type.
+    pub fn full(&self, shape: &[usize], value: f64, dtype: DType) -> Result<Tensor> {
+        self.generate("full", shape, dtype, GenerateArgs::new(Pattern::Ramp, value, 0.0, 0))
+    }
+
+    /// `start`, `start + step` and so on, up to but without `end`.
+    pub fn arange(&self, start: f64, end: f64, step: f64, dtype: DType) -> Result<Tensor> {
+        let count = ((end - start) / step).ceil();
+        if !count.is_finite() || !step.is_finite() {
+            return Err(Error::invalid("arange", format!("steps of {step} do not lead from {start} to {end}")));
+        }
+        self.generate("arange", &[count as usize], dtype, GenerateArgs::new(Pattern::Ramp, start, step, 0))
+    }
+
+    /// Values drawn evenly from `low..high`. A seed gives the same values on every device.
+    pub fn uniform(&self, shape: &[usize], low: f64, high: f64, seed: u64, dtype: DType) -> Result<Tensor> {
+        let unfit = || Error::invalid("uniform", format!("{low}..{high} is empty, or too wide for {dtype}"));
+        let (lowest, highest) = bounds(low, high, dtype).ok_or_else(unfit)?;
+        let args = GenerateArgs { lowest, highest, ..GenerateArgs::new(Pattern::Uniform, low, high - low, seed) };
+        self.generate("uniform", shape, dtype, args)
+    }
+
+    /// Values drawn from a normal distribution. A seed gives the same values, to rounding, on every device.
+    pub fn normal(&self, shape: &[usize], mean: f64, deviation: f64, seed: u64, dtype: DType) -> Result<Tensor> {
+        if !((mean as f32).is_finite() && (deviation as f32).is_finite() && deviation >= 0.0) {
+            let problem = format!("no distribution has a mean of {mean} and a standard deviation of {deviation}");
+            return Err(Error::invalid("normal", problem));
+        }
+        self.generate("normal", shape, dtype, GenerateArgs::new(Pattern::Normal, mean, deviation, seed))
+    }
+
+    fn generate(&self, op: &'static str, shape: &[usize], dtype: DType, args: GenerateArgs) -> Result<Tensor> {
+        let is_ramp = args.pattern == Pattern::Ramp as i32;
+        if !(FLOATS.contains(&dtype) || is_ramp && matches!(dtype, DType::F64 | DType::U8)) {
+            return Err(Error::invalid(op, format!("it cannot make values of {dtype}")));
+        }
+        let output = self.empty(shape, dtype)?;
+        if !output.is_empty() {
+            let count = output.len() as u64;
+            let args = GenerateArgs { output: output.address(), count, dtype: dtype_code(dtype), ..args };
+            let blocks = count.div_ceil(4 * u64::from(THREADS)).min(1 << 16) as u32;
+            let program = programs::untyped(&roctane_kernels::GENERATE, self.chip());
+            self.launch(&program, "generate", [blocks, 1, 1], THREADS, &args)?;
+        }
+        Ok(output)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn uniform_bounds_are_the_types_own_values_inside_the_range() {
+        assert_eq!(bounds(0.0, 1.0, DType::BF16), Some((0.0, 1.0 - 1.0 / 256.0)));
+        assert_eq!(bounds(-1.0001, 0.0, DType::F16), Some((-1.0, -(2f32.powi(-24)))));
+        assert_eq!(bounds(1.0001, 2.0, DType::F16), Some((1.0 + 1.0 / 1024.0, 2.0 - 1.0 / 1024.0)));
+        for (low, high) in [(1.0, 1.0), (2.0, 1.0), (1.0001, 1.0002), (0.0, 1e6), (f64::NAN, 1.0)] {
+            assert_eq!(bounds(low, high, DType::F16), None, "{low}..{high}");
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What every op needs to reach its kernel: type codes, checked sizes, and launches of bounded length.
+
+use std::ops::Range;
+
+use crate::{DType, Device, Error, Result, Tensor};
+
+/// The threads of a block, in every kernel that has no matrix tile.
+pub(super) const THREADS: u32 = 256;
+
+/// The bytes of the widest load or store.
+pub(super) const PIECE_BYTES: usize = 16;
+
+/// The work that one launch gives each compute unit. The slowest supported one takes about 0.3 s over it, well short
+/// of the two seconds after which a desktop driver resets the GPU.
+const FLOP_PER_UNIT: u64 = 16_000_000_000;
+
+/// With up to 512 threads each, this keeps a launch below HIP's limit of 2^32 threads.
+const MAX_BLOCKS: u64 = 1 << 22;
+
+/// The type's code in `chip.h`.
+pub(super) fn dtype_code(dtype: DType) -> i32 {
+    match dtype {
+        DType::F32 => 0,
+        DType::F16 => 1,
+        DType::BF16 => 2,
+        DType::F64 => 3,
+        DType::U8 => 4,
+        DType::F8E4M3 => 5,
+        DType::F8E5M2 => 6,
+    }
+}
+
+/// The types that ops compute in.
+pub(super) const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+
+/// A size that a kernel holds in 32 bits. The margin lets kernels round it up to whole tiles.
+pub(super) fn int(op: &'static str, value: usize) -> Result<i32> {
+    const LIMIT: usize = (1 << 31) - (1 << 16);
+    if value > LIMIT {
+        return Err(Error::invalid(op, format!("an extent of {value} is over the limit of {LIMIT}; split the work")));
+    }
+    Ok(value as i32)
+}
+
+/// Divides `blocks` of `flop` each into launches. All but the last fill the chip evenly.
+pub(super) fn launches(blocks: u64, flop: u64, compute_units: u32) -> impl Iterator<Item = Range<u64>> {
+    let per_unit = (FLOP_PER_UNIT / flop.max(1) / 2).max(1) * 2;
+    let size = per_unit.saturating_mul(compute_units.max(1).into()).min(MAX_BLOCKS);
+    (0..blocks.div_ceil(size)).map(move |index| index * size..blocks.min((index + 1) * size))
+}
+
+/// The grid of one launch from [`launches`].
+pub(super) fn grid(blocks: &Range<u64>) -> [u32; 3] {
+    [(blocks.end - blocks.start) as u32, 1, 1]
+}
+
+impl Device {
+    /// Checks that the tensors are on this device and of one type that ops compute in, and returns that type.
+    pub(super) fn float_operands(&self, op: &'static str, first: &Tensor, others: &[&Tensor]) -> Result<DType> {
+        if !FLOATS.contains(&first.dtype) {
+            return Err(Error::invalid(
+                op,
+                format!("it computes in f32, f16 or bf16, not {}; cast first", first.dtype),
+            ));
+        }
+        for tensor in std::iter::once(&first).chain(others) {
+            self.check_owns(tensor)?;
+            if tensor.dtype != first.dtype {
+                return Err(Error::DTypeMismatch { expected: first.dtype, found: tensor.dtype });
+            }
+        }
+        Ok(first.dtype)
+    }
+}
+
+/// The shape of a tensor that must have `N` axes, which `axes` names.
+pub(super) fn extents<const N: usize>(op: &'static str, tensor: &Tensor, axes: &str) -> Result<[usize; N]> {
+    let wrong = |_| Error::invalid(op, format!("expected a shape of [{axes}], but got {:?}", tensor.shape));
+    tensor.shape.as_slice().try_into().map_err(wrong)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn launches_cover_every_block_once_and_none_is_long() {
+        for (blocks, flop, units) in [(1, 1, 1), (1 << 33, 100, 48), (100_000, 600_000_000, 6), (9, 1 << 40, 2)] {
+            let mut next = 0;
+            for launch in launches(blocks, flop, units) {
+                let size = launch.end - launch.start;
+                assert_eq!(launch.start, next);
+                assert!(size > 0 && size * 512 < 1 << 32);
+                assert!(size * flop <= FLOP_PER_UNIT.max(2 * flop) * u64::from(units));
+                next = launch.end;
+            }
+            assert_eq!(next, blocks);
+        }
+    }
+}

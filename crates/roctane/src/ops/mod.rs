@@ -1,0 +1,27 @@
+//! The ops. Each is a method of [`Device`](crate::Device) that checks its arguments, allocates its result and queues
+//! kernels; none waits for the GPU unless it returns a host value.
+//!
+//! Images are logically NCHW. Ops take any strides, and convolutions leave their results channels last, so a network
+//! settles into the fast layout after its first layer.
+
+mod attention;
+mod conv;
+mod elementwise;
+mod generate;
+mod launch;
+mod matmul;
+mod matrix;
+mod norm;
+mod pack;
+mod product;
+mod programs;
+mod sum;
+mod tiles;
+mod views;
+
+pub use conv::{Conv, ConvAlgorithm, ConvUse, Filter, FilterOptions};
+pub use elementwise::Activation;
+pub(crate) use matrix::MatrixChecks;
+pub use matrix::MatrixPath;
+pub use norm::{Moments, Norm};
+pub(crate) use programs::programs;

@@ -1,0 +1,114 @@
+//! Every variant of every kernel that the ops can ask for.
+
+use roctane_kernels::Source;
+
+use super::elementwise::Activation;
+use super::launch::{FLOATS, dtype_code};
+use super::matrix::MatrixUnit;
+use super::tiles::{TILE_COLUMNS, Tiles};
+use crate::compile::Program;
+use crate::{Chip, DType};
+
+/// A chip, with the element type and the matrix unit that a kernel is to use on it.
+#[derive(Clone, Copy)]
+pub(super) struct Target<'a> {
+    pub chip: &'a Chip,
+    pub dtype: DType,
+    pub unit: MatrixUnit,
+}
+
+/// What `conv.hip` does besides a plain 3x3 convolution.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum ConvKind {
+    Plain,
+    AfterNormAndSilu,
+    AfterUpsample,
+}
+
+impl ConvKind {
+    /// Ragged output is built only for the narrow layers that end a network. The rest would rarely run.
+    pub fn has_ragged_output(self, out_channels: usize) -> bool {
+        self != Self::AfterUpsample && out_channels <= TILE_COLUMNS
+    }
+}
+
+fn typed(source: &'static Source, chip: &Chip, dtype: DType) -> Program {
+    Program { source, defines: vec![("WAVE", chip.wave_size().into()), ("DTYPE", dtype_code(dtype).into())] }
+}
+
+/// A source whose kernels are told their types as they run.
+pub(super) fn untyped(source: &'static Source, chip: &Chip) -> Program {
+    typed(source, chip, DType::F32)
+}
+
+pub(super) fn norm(chip: &Chip, dtype: DType) -> Program {
+    typed(&roctane_kernels::NORM, chip, dtype)
+}
+
+impl Target<'_> {
+    pub fn pack(self) -> Program {
+        self.program(&roctane_kernels::PACK, &[])
+    }
+
+    pub fn conv(self, out_channels: usize, kind: ConvKind, aligned: bool) -> (Program, Tiles) {
+        let tiles = Tiles::conv(self.chip, self.unit, self.dtype, out_channels);
+        let kernel = if kind == ConvKind::AfterUpsample { 2 } else { 3 };
+        let norm = if kind == ConvKind::AfterNormAndSilu { Activation::Silu.code() } else { -1 };
+        let defines = [("ALIGNED", aligned.into()), ("KERNEL", kernel), ("NORM", norm.into())];
+        (self.tiled(&roctane_kernels::CONV, tiles, &defines), tiles)
+    }
+
+    pub fn gemm(self, columns: usize, aligned: bool) -> (Program, Tiles) {
+        let tiles = Tiles::gemm(self.chip, self.unit, columns);
+        (self.tiled(&roctane_kernels::GEMM, tiles, &[("ALIGNED", aligned.into())]), tiles)
+    }
+
+    pub fn attention(self, width: usize) -> (Program, Tiles) {
+        let tiles = Tiles::attention(self.unit, width);
+        (self.tiled(&roctane_kernels::ATTENTION, tiles, &[]), tiles)
+    }
+
+    fn tiled(self, source: &'static Source, tiles: Tiles, defines: &[(&'static str, i64)]) -> Program {
+        let Tiles { rows, columns, waves_down, waves_across, ahead } = tiles;
+        let shape = [
+            ("ROWS", rows),
+            ("COLUMNS", columns),
+            ("WAVES_DOWN", waves_down),
+            ("WAVES_ACROSS", waves_across),
+            ("AHEAD", ahead),
+        ];
+        let mut program = self.program(source, defines);
+        program.defines.extend(shape.map(|(name, value)| (name, value as i64)));
+        program
+    }
+
+    fn program(self, source: &'static Source, defines: &[(&'static str, i64)]) -> Program {
+        let mut program = typed(source, self.chip, self.dtype);
+        program.defines.push(("MATRIX", self.unit as i64));
+        program.defines.extend(defines);
+        program
+    }
+}
+
+/// All the programs that run on a chip whose matrix unit passes its check.
+pub(crate) fn programs(chip: &Chip) -> Vec<Program> {
+    let sources = [&roctane_kernels::ELEMENTWISE, &roctane_kernels::GENERATE, &roctane_kernels::SUM];
+    let mut all: Vec<Program> = sources.map(|source| untyped(source, chip)).into();
+    for dtype in FLOATS {
+        let target = Target { chip, dtype, unit: MatrixUnit::of(chip, dtype) };
+        let mut variants = vec![norm(chip, dtype), target.pack()];
+        for width in Tiles::WIDTHS {
+            variants.extend([target.attention(width).0, target.gemm(width, true).0, target.gemm(width, false).0]);
+            for kind in [ConvKind::Plain, ConvKind::AfterNormAndSilu, ConvKind::AfterUpsample] {
+                variants.push(target.conv(width, kind, true).0);
+                variants.extend(kind.has_ragged_output(width).then(|| target.conv(width, kind, false).0));
+            }
+        }
+        for program in variants {
+            if !all.contains(&program) {
+                all.push(program);
+            }
+        }
+    }
+    all
+}

@@ -1,0 +1,90 @@
+//! The one table of tile shapes. They follow from the matrix unit and the channel count, never from an image's size.
+//!
+//! NVIDIA's rows were measured. AMD's are reasoned: each is the most sums that a wave can hold without spilling, since
+//! a wave reads its filter once for all of its rows. AMD's register files hold enough waves to hide a load, so only
+//! NVIDIA and CDNA, which run few, read operands ahead.
+
+use super::matrix::MatrixUnit::{self, Fma, FmaDot2, Mfma, Mma, WmmaRdna3, WmmaRdna4};
+use crate::{Chip, DType, Vendor};
+
+/// The rows and columns of one matrix tile.
+pub(super) const TILE_ROWS: usize = 16;
+pub(super) const TILE_COLUMNS: usize = 32;
+
+/// A block of `waves_down` by `waves_across` waves, each of which holds `rows` by `columns` matrix tiles.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Tiles {
+    pub rows: usize,
+    pub columns: usize,
+    pub waves_down: usize,
+    pub waves_across: usize,
+    /// The steps by which loads run ahead of their use.
+    pub ahead: usize,
+}
+
+impl Tiles {
+    /// One width for each shape that the functions below tell apart.
+    pub const WIDTHS: [usize; 5] = [32, 64, 128, 256, 512];
+
+    pub fn conv(chip: &Chip, unit: MatrixUnit, dtype: DType, out_channels: usize) -> Self {
+        let most_rows = match unit {
+            // Widening 16-bit operands by hand takes the registers of half the sums.
+            Fma if dtype != DType::F32 && chip.wave_size() == 32 => 4,
+            Fma | FmaDot2 | WmmaRdna3 | WmmaRdna4 | Mfma | Mma => 8,
+        };
+        // Waves that have no channels of their own take rows. Two patches 12 rows high fill most of NVIDIA's 48 KiB.
+        let (waves_down, waves_across) = four_waves(out_channels);
+        let rows = (12 / waves_down).min(most_rows);
+        Self { rows, columns: 1, waves_down, waves_across, ahead: reads_ahead(chip, unit).into() }
+    }
+
+    /// Small tiles keep many blocks in flight, which is what a product bound by memory needs.
+    pub fn gemm(chip: &Chip, unit: MatrixUnit, columns: usize) -> Self {
+        let (waves_down, waves_across) = four_waves(columns);
+        let rows = if waves_down == 1 { 4 } else { 2 };
+        Self { rows, columns: 1, waves_down, waves_across, ahead: reads_ahead(chip, unit).into() }
+    }
+
+    pub fn attention(unit: MatrixUnit, width: usize) -> Self {
+        let (waves_down, waves_across, columns) = match width {
+            0..=64 => (2, 2, 1),
+            65..=128 => (1, 4, 1),
+            129..=256 => (1, 8, 1),
+            _ => (1, 8, 2),
+        };
+        let (rows, ahead) = match unit {
+            Mma | Mfma => (4, 2),
+            WmmaRdna4 => (3, 2),
+            WmmaRdna3 => (2, 1),
+            Fma | FmaDot2 => (2, 4),
+        };
+        Self { rows, columns, waves_down, waves_across, ahead }
+    }
+
+    pub fn threads(self, chip: &Chip) -> u32 {
+        (self.waves_down * self.waves_across) as u32 * chip.wave_size()
+    }
+
+    /// The rows of matrix tiles in a block.
+    pub fn block_tiles(self) -> usize {
+        self.waves_down * self.rows
+    }
+
+    pub fn block_rows(self) -> usize {
+        self.block_tiles() * TILE_ROWS
+    }
+
+    pub fn block_columns(self) -> usize {
+        self.waves_across * self.columns * TILE_COLUMNS
+    }
+}
+
+/// Waves down and across, with no more across than `columns` can keep busy.
+fn four_waves(columns: usize) -> (usize, usize) {
+    let across = columns.div_ceil(TILE_COLUMNS).next_power_of_two().min(4);
+    (4 / across, across)
+}
+
+fn reads_ahead(chip: &Chip, unit: MatrixUnit) -> bool {
+    chip.vendor() == Vendor::Nvidia || unit == Mfma
+}

@@ -1,0 +1,156 @@
+//! Views: other shapes and strides over the same memory. None launches anything.
+
+use crate::tensor::{byte_len, contiguous_strides};
+use crate::{DType, Device, Error, Result, Tensor};
+
+use super::launch::PIECE_BYTES;
+
+impl Tensor {
+    /// The `len` entries of `axis` from `start` on.
+    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Self> {
+        if !self.shape.get(axis).is_some_and(|&extent| start <= extent && len <= extent - start) {
+            let problem = format!("{len} entries from {start} on axis {axis} do not lie in {:?}", self.shape);
+            return Err(Error::invalid("narrow", problem));
+        }
+        let mut view = self.clone();
+        view.shape[axis] = len;
+        if !view.is_empty() {
+            view.offset += start * self.strides[axis];
+        }
+        Ok(view)
+    }
+
+    /// The view whose axis `i` is this tensor's axis `axes[i]`.
+    pub fn permute(&self, axes: &[usize]) -> Result<Self> {
+        let rank = self.shape.len();
+        if axes.len() != rank || !(0..rank).all(|axis| axes.contains(&axis)) {
+            return Err(Error::invalid("permute", format!("{axes:?} is no ordering of the axes of {:?}", self.shape)));
+        }
+        let pick = |values: &[usize]| axes.iter().map(|&axis| values[axis]).collect();
+        Ok(self.view(pick(&self.shape), pick(&self.strides)))
+    }
+
+    /// The same elements, in the same row-major order, with another shape.
+    ///
+    /// It never copies: when the strides do not allow the shape, it fails, and [`Device::contiguous`] is the remedy.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        let refuse = |why| Error::invalid("reshape", format!("{:?} cannot become {shape:?}: {why}", self.shape));
+        if byte_len(shape, self.dtype)? != self.len() * self.dtype.size() {
+            return Err(refuse("the number of elements differs"));
+        }
+        let strides = if self.is_empty() { Some(contiguous_strides(shape)) } else { self.restride(shape) };
+        Ok(self.view(shape.to_vec(), strides.ok_or_else(|| refuse("its layout needs a contiguous copy first"))?))
+    }
+
+    /// Repeats axes of extent 1, and adds leading axes, to reach `shape`.
+    pub fn broadcast_to(&self, shape: &[usize]) -> Result<Self> {
+        let refuse = || Error::invalid("broadcast", format!("{:?} does not broadcast to {shape:?}", self.shape));
+        byte_len(shape, self.dtype)?;
+        let added = shape.len().checked_sub(self.shape.len()).ok_or_else(refuse)?;
+        let mut strides = vec![0; shape.len()];
+        for (axis, (&extent, &stride)) in self.shape.iter().zip(&self.strides).enumerate() {
+            if extent == shape[added + axis] {
+                strides[added + axis] = stride;
+            } else if extent != 1 {
+                return Err(refuse());
+            }
+        }
+        Ok(self.view(shape.to_vec(), strides))
+    }
+
+    /// The caller answers for the view lying inside the buffer.
+    pub(super) fn view(&self, shape: Vec<usize>, strides: Vec<usize>) -> Self {
+        Self { buffer: self.buffer.clone(), offset: self.offset, shape, strides, dtype: self.dtype }
+    }
+
+    /// Deals the new axes, innermost first, out of runs of old axes that are evenly spaced.
+    fn restride(&self, shape: &[usize]) -> Option<Vec<usize>> {
+        let mut old = self.shape.iter().zip(&self.strides).rev().filter(|(extent, _)| **extent != 1);
+        let (mut left, mut step) = (1, 1);
+        let mut strides = vec![0; shape.len()];
+        for (axis, &extent) in shape.iter().enumerate().rev() {
+            while left % extent != 0 {
+                let (&outer, &stride) = old.next()?;
+                if left == 1 {
+                    step = stride;
+                } else if stride != step * left {
+                    return None;
+                }
+                left *= outer;
+            }
+            strides[axis] = step;
+            (left, step) = (left / extent, step * extent);
+        }
+        Some(strides)
+    }
+
+    /// The axes from the outermost in memory to the innermost. A broadcast tensor counts as row-major.
+    pub(super) fn axis_order(&self) -> Vec<usize> {
+        let mut axes: Vec<usize> = (0..self.shape.len()).collect();
+        if !self.is_broadcast() {
+            axes.sort_by_key(|&axis| std::cmp::Reverse((self.strides[axis], self.shape[axis] != 1)));
+        }
+        axes
+    }
+
+    pub(super) fn is_broadcast(&self) -> bool {
+        self.shape.iter().zip(&self.strides).any(|(&extent, &stride)| extent > 1 && stride == 0)
+    }
+
+    /// Whether `axis` is consecutive, and every line along it is whole, aligned runs of `run` elements.
+    pub(super) fn has_aligned_runs(&self, axis: usize, run: usize) -> bool {
+        let piece = run.min(PIECE_BYTES / self.dtype.size());
+        let aligned =
+            |other: usize| other == axis || self.shape[other] == 1 || self.strides[other].is_multiple_of(piece);
+        self.strides[axis] == 1
+            && self.shape[axis].is_multiple_of(run)
+            && self.address().is_multiple_of((piece * self.dtype.size()) as u64)
+            && (0..self.shape.len()).all(aligned)
+    }
+
+    /// Checks that an op may write this tensor while it reads `sources`. It may be the very same view as those that
+    /// are read only at the place being written (`pointwise`); otherwise their spans of memory must not meet.
+    pub(super) fn check_writable(&self, op: &'static str, sources: &[&Self], pointwise: &[&Self]) -> Result<()> {
+        if self.is_broadcast() {
+            return Err(Error::invalid(op, "the destination is a broadcast view"));
+        }
+        let same = |other: &Self| {
+            let same_steps = |axis: usize| self.shape[axis] == 1 || self.strides[axis] == other.strides[axis];
+            (other.address(), other.dtype, &other.shape) == (self.address(), self.dtype, &self.shape)
+                && (0..self.shape.len()).all(same_steps)
+        };
+        let end = |tensor: &Self| tensor.address() + tensor.span_bytes() as u64;
+        let meets = |other: &Self| self.address() < end(other) && other.address() < end(self);
+        if sources.iter().any(|source| meets(source)) || pointwise.iter().any(|source| meets(source) && !same(source)) {
+            return Err(Error::invalid(op, "the destination overlaps a tensor that is being read"));
+        }
+        Ok(())
+    }
+
+    /// The bytes from the first element to the end of the last.
+    pub(crate) fn span_bytes(&self) -> usize {
+        let last: usize = self.shape.iter().zip(&self.strides).map(|(n, stride)| n.saturating_sub(1) * stride).sum();
+        if self.is_empty() { 0 } else { (last + 1) * self.dtype.size() }
+    }
+}
+
+/// NCHW's axes as channels-last memory orders them.
+pub(super) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+
+impl Device {
+    /// A row-major tensor whose values are unspecified until something is written to it.
+    pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        Ok(Tensor::from_buffer(self.alloc(byte_len(shape, dtype)?)?, shape, dtype))
+    }
+
+    /// A dense tensor whose axes lie in memory in `order`, outermost first.
+    pub(super) fn empty_in_order(&self, shape: &[usize], dtype: DType, order: &[usize]) -> Result<Tensor> {
+        let mut tensor = self.empty(shape, dtype)?;
+        let mut step = 1;
+        for &axis in order.iter().rev() {
+            tensor.strides[axis] = step;
+            step *= shape[axis].max(1);
+        }
+        Ok(tensor)
+    }
+}

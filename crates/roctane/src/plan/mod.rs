@@ -1,0 +1,154 @@
+//! Plan, then run. A job is first rehearsed with no memory and no launches, which tells its peak and its kernels. The
+//! real run then takes all of its memory at the start, so it fails there or not at all.
+
+mod placement;
+mod rehearsal;
+mod replay;
+
+use std::sync::{Arc, Mutex};
+
+use placement::Place;
+pub(crate) use rehearsal::Notes;
+use replay::Replay;
+
+use crate::compile::Program;
+use crate::memory::Buffer;
+use crate::sync::lock;
+use crate::{ConvUse, Device, Error, Result};
+
+/// What a job needs, from [`Device::plan`]. It is a plain value that holds nothing on the device.
+#[derive(Clone)]
+pub struct Plan {
+    places: Arc<[Place]>,
+    slabs: Vec<usize>,
+    programs: Vec<Program>,
+    launches: usize,
+    flop: f64,
+    convolutions: Vec<ConvUse>,
+}
+
+impl Plan {
+    /// The working memory that [`Device::run`] takes, scratch included.
+    pub fn peak_bytes(&self) -> usize {
+        self.slabs.iter().fold(0, |sum, &slab| sum.saturating_add(slab))
+    }
+
+    /// The arithmetic of its matrix kernels, with the waste in their ragged tiles.
+    pub fn flop(&self) -> f64 {
+        self.flop
+    }
+
+    /// The kernels that it launches.
+    pub fn launches(&self) -> usize {
+        self.launches
+    }
+
+    /// Its convolutions, by algorithm and reason.
+    pub fn convolutions(&self) -> &[ConvUse] {
+        &self.convolutions
+    }
+}
+
+impl std::fmt::Debug for Plan {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (peak, buffers) = (crate::ByteSize(self.peak_bytes()), self.places.len());
+        write!(f, "Plan({peak} for {buffers} buffers, {} launches, {:.1} GFLOP)", self.launches, self.flop / 1e9)
+    }
+}
+
+/// The part that a handle plays in a plan. The contents are taken when the job returns, which retires any copy of the
+/// handle that outlives it.
+#[derive(Clone)]
+pub(crate) enum Role {
+    Rehearsing(Arc<Mutex<Option<Notes>>>),
+    Running(Arc<Mutex<Option<Replay>>>),
+}
+
+fn retired() -> Error {
+    Error::invalid("plan", "the handle that was lent to a job was used after the job had returned")
+}
+
+impl Device {
+    /// Rehearses `job` on the handle that it is given: ops check their arguments, but nothing is allocated or run.
+    ///
+    /// The job must use that handle for everything, reads included ([`Device::to_vec`] gives it zeros), and what it
+    /// allocates must not depend on the values that it reads.
+    ///
+    /// ```
+    /// # use roctane::{DType, Device, DeviceOptions};
+    /// # let device = Device::open(DeviceOptions::new().device("sim:gfx1100".parse()?))?;
+    /// let job = |device: &Device| {
+    ///     let ones = device.ones(&[1024], DType::F32)?;
+    ///     device.to_vec::<f32>(&device.add(&ones, &ones)?)
+    /// };
+    /// let plan = device.plan(job)?;
+    /// assert_eq!(plan.peak_bytes(), 8192);
+    /// assert_eq!(device.run(&plan, job)?, [2.0; 1024]);
+    /// # Ok::<(), roctane::Error>(())
+    /// ```
+    pub fn plan<T, E: From<Error>>(&self, job: impl FnOnce(&Self) -> Result<T, E>) -> Result<Plan, E> {
+        let notes = Arc::new(Mutex::new(Some(Notes::default())));
+        let outcome = job(&self.with_role(Role::Rehearsing(Arc::clone(&notes)))?);
+        let notes = lock(&notes).take().ok_or_else(retired)?;
+        outcome.map(|_| notes.into_plan())
+    }
+
+    /// Compiles the plan's kernels in parallel, takes its memory, and runs the job that was rehearsed.
+    ///
+    /// A tensor that the job returns keeps the plan's memory alive, so a job should read its result, or write it to a
+    /// tensor that was made beforehand.
+    pub fn run<T, E: From<Error>>(&self, plan: &Plan, job: impl FnOnce(&Self) -> Result<T, E>) -> Result<T, E> {
+        let replay = Arc::new(Mutex::new(None));
+        let handle = self.with_role(Role::Running(Arc::clone(&replay)))?;
+        self.compile(&plan.programs)?;
+        let slabs = plan.slabs.iter().map(|&bytes| self.alloc(bytes)).collect::<Result<_>>()?;
+        *lock(&replay) = Some(Replay::new(Arc::clone(&plan.places), slabs));
+        let outcome = job(&handle);
+        lock(&replay).take();
+        outcome
+    }
+
+    fn with_role(&self, role: Role) -> Result<Self> {
+        if self.scope.role.is_some() {
+            return Err(Error::invalid("plan", "a planned job cannot plan or run another"));
+        }
+        let mut handle = self.clone();
+        handle.scope.role = Some(role);
+        Ok(handle)
+    }
+
+    /// A handle that really allocates and launches, even inside a plan.
+    pub(crate) fn unplanned(&self) -> Self {
+        let mut handle = self.clone();
+        handle.scope.role = None;
+        handle
+    }
+
+    pub(crate) fn is_rehearsing(&self) -> bool {
+        matches!(self.scope.role, Some(Role::Rehearsing(_)))
+    }
+
+    /// Adds to the notes, if this is a rehearsal.
+    pub(crate) fn rehearse(&self, note: impl FnOnce(&mut Notes)) {
+        if let Some(Role::Rehearsing(notes)) = &self.scope.role {
+            lock(notes).as_mut().map(note);
+        }
+    }
+
+    /// The next buffer of the plan, if this handle is part of one.
+    pub(crate) fn planned_alloc(&self, bytes: usize) -> Option<Result<Arc<Buffer>>> {
+        let buffer = match self.scope.role.as_ref()? {
+            Role::Rehearsing(notes) => lock(notes).as_mut().map(|notes| Ok(notes.allocate(&self.context, bytes))),
+            Role::Running(replay) => lock(replay).as_mut().map(|replay| replay.allocate(bytes)),
+        };
+        Some(buffer.unwrap_or_else(|| Err(retired())))
+    }
+
+    /// Whether work on this handle is only noted. It is an error once the rehearsal is over, since work would be lost.
+    pub(crate) fn skips_work(&self) -> Result<bool> {
+        match &self.scope.role {
+            Some(Role::Rehearsing(notes)) => lock(notes).as_ref().map(|_| true).ok_or_else(retired),
+            _ => Ok(false),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! What a rehearsal writes down.
+
+use std::sync::{Arc, Weak};
+
+use super::Plan;
+use super::placement::{Request, place};
+use crate::compile::Program;
+use crate::device::Context;
+use crate::memory::{ALIGNMENT, Buffer};
+use crate::{ConvAlgorithm, ConvUse};
+
+/// Rehearsed buffers get addresses from here up, clear of every real one, so that overlap checks still work.
+const FIRST_ADDRESS: u64 = 1 << 60;
+
+#[derive(Default)]
+pub(crate) struct Notes {
+    pub flop: f64,
+    requests: Vec<Request>,
+    /// Requests that were alive at the last allocation.
+    live: Vec<(usize, Weak<Buffer>)>,
+    addresses_used: u64,
+    programs: Vec<Program>,
+    launches: usize,
+    convolutions: Vec<ConvUse>,
+}
+
+impl Notes {
+    pub(super) fn allocate(&mut self, context: &Arc<Context>, bytes: usize) -> Arc<Buffer> {
+        let index = self.requests.len();
+        self.live.retain(|(_, buffer)| buffer.strong_count() > 0);
+        let neighbours: Vec<usize> = self.live.iter().map(|&(other, _)| other).collect();
+        for &other in &neighbours {
+            self.requests[other].neighbours.push(index);
+        }
+        self.requests.push(Request { bytes, neighbours });
+
+        let buffer = Arc::new(Buffer::imaginary(context, FIRST_ADDRESS + self.addresses_used, bytes));
+        self.addresses_used = (self.addresses_used + bytes.next_multiple_of(ALIGNMENT) as u64) % FIRST_ADDRESS;
+        self.live.push((index, Arc::downgrade(&buffer)));
+        buffer
+    }
+
+    pub fn count_launch(&mut self, program: &Program) {
+        self.launches += 1;
+        if !self.programs.contains(program) {
+            self.programs.push(program.clone());
+        }
+    }
+
+    pub fn count_convolution(&mut self, algorithm: ConvAlgorithm, reason: &str) {
+        match self.convolutions.iter_mut().find(|used| used.algorithm == algorithm && used.reason == reason) {
+            Some(used) => used.count += 1,
+            None => self.convolutions.push(ConvUse { algorithm, reason: reason.into(), count: 1 }),
+        }
+    }
+
+    pub(super) fn into_plan(self) -> Plan {
+        let (places, slabs) = place(&self.requests);
+        let Self { programs, launches, flop, convolutions, .. } = self;
+        Plan { places: places.into(), slabs, programs, launches, flop, convolutions }
+    }
+}
