@@ -78,11 +78,12 @@ pub fn assert_clean(machine: &Machine) {
 
 /// Says that the running test lacks something and is skipped. In CI that is a failure.
 #[track_caller]
+#[allow(clippy::explicit_write)]
 pub fn skip(lacking: &str) {
     assert!(std::env::var_os("CI").is_none(), "CI must provide {lacking}");
     // Written past the harness, which hides what a passing test prints.
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    eprintln!("skipped {test}: it needs {lacking}");
+    writeln!(std::io::stderr(), "skipped {test}: it needs {lacking}").unwrap();
 }
 
 /// The folder that `variable` names, or `None` after [`skip`].
