@@ -16,7 +16,7 @@ use clap::{Parser, Subcommand};
 use roctane::{DeviceOptions, Selector};
 
 /// Every error's message is complete in itself, so nothing here needs its type.
-type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Result<T = (), E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
 /// Decode and encode with a VAE on an AMD GPU.
 #[derive(Parser)]

@@ -26,4 +26,5 @@ pub use ops::{Activation, Conv, ConvAlgorithm, ConvUse, Filter, FilterOptions, M
 pub use plan::Plan;
 pub use size::ByteSize;
 pub use tensor::Tensor;
+pub use transfer::LinkSpeed;
 pub use weights::{LoadOptions, LoadProgress, WeightFile, WeightInfo};

@@ -3,13 +3,13 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::time::Instant;
 
-use roctane::{ByteSize, Device, DeviceOptions};
+use roctane::{ByteSize, DeviceOptions};
 use roctane_vae::{Decoder, Latent, LatentRange, Model, Report};
 use serde_json::{Value, json};
 
 use super::seeded;
+use super::timing::{median, timed};
 use crate::args::{self, Compute};
 use crate::summary::report_json;
 use crate::{Result, terminal};
@@ -116,20 +116,6 @@ fn latent(model: &Model, Size { width, height }: Size, batch: usize) -> Result<L
     let latent = Latent::new(values.collect(), shape, LatentRange::Vae)?;
     model.decoded_shape(&latent)?;
     Ok(latent)
-}
-
-fn timed<T>(device: &Device, work: impl FnOnce() -> roctane_vae::Result<T>) -> Result<(f64, T)> {
-    device.synchronize()?;
-    let start = Instant::now();
-    let output = work()?;
-    device.synchronize()?;
-    Ok((start.elapsed().as_secs_f64(), output))
-}
-
-fn median<T>(device: &Device, runs: NonZeroUsize, work: impl Fn() -> roctane_vae::Result<T>) -> Result<f64> {
-    let mut times = (0..runs.get()).map(|_| Ok(timed(device, &work)?.0)).collect::<Result<Vec<_>>>()?;
-    times.sort_by(f64::total_cmp);
-    Ok(times[(times.len() - 1) / 2].midpoint(times[times.len() / 2]))
 }
 
 impl Row {

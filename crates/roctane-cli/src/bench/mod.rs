@@ -1,7 +1,10 @@
 //! `roctane bench`: one module a benchmark.
 
 mod decode;
+mod sample_file;
 mod seeded;
+mod timing;
+mod transfer;
 
 use clap::{Parser, Subcommand};
 use roctane::DeviceOptions;
@@ -23,10 +26,13 @@ pub struct Args {
 enum Benchmark {
     /// Time VAE decodes
     Decode(decode::Args),
+    /// Time uploads, downloads and the loading of weights
+    Transfer(transfer::Args),
 }
 
 pub fn run(args: Args, options: DeviceOptions) -> Result {
     match args.benchmark.unwrap_or_else(|| Benchmark::Decode(decode::Args::parse_from(["decode"]))) {
         Benchmark::Decode(decode) => decode::run(decode, options, args.json),
+        Benchmark::Transfer(transfer) => transfer::run(transfer, options, args.json),
     }
 }

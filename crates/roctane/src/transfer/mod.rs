@@ -7,12 +7,14 @@
 //! Locks are taken in this order: the device's memory, the packer, the pool.
 
 mod bulk;
+mod link;
 mod packer;
 mod pool;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+pub use link::LinkSpeed;
 use packer::Packer;
 use pool::Pool;
 
