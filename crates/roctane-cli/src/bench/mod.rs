@@ -1,5 +1,6 @@
 //! `roctane bench`: one module a benchmark.
 
+mod conv;
 mod decode;
 mod sample_file;
 mod seeded;
@@ -28,11 +29,14 @@ enum Benchmark {
     Decode(decode::Args),
     /// Time uploads, downloads and the loading of weights
     Transfer(transfer::Args),
+    /// Time each convolution of Stable Diffusion's VAE
+    Conv(conv::Args),
 }
 
 pub fn run(args: Args, options: DeviceOptions) -> Result {
     match args.benchmark.unwrap_or_else(|| Benchmark::Decode(decode::Args::parse_from(["decode"]))) {
         Benchmark::Decode(decode) => decode::run(decode, options, args.json),
         Benchmark::Transfer(transfer) => transfer::run(transfer, options, args.json),
+        Benchmark::Conv(conv) => conv::run(conv, options, args.json),
     }
 }
