@@ -1,4 +1,5 @@
 //! The test suite of the runtime and the VAE crate: one binary, one module a topic.
 
+mod ops;
 mod support;
 mod transfer;

@@ -1,0 +1,56 @@
+//! Attention.
+
+use proptest::prelude::*;
+use roctane::{DType, Device};
+use rstest::rstest;
+
+use super::reference::{self, Array, assert_close, floats};
+use crate::support::{Seeded, device, property_config, sim};
+
+pub fn check(device: &Device, dtype: DType, [batch, queries, keys, depth, width]: [usize; 5], scale: f32) {
+    let mut seeded = Seeded::new((queries * keys) as u64);
+    let shapes = [[batch, queries, depth], [batch, keys, depth], [batch, keys, width]];
+    let [q, k, v] = shapes.map(|shape| Array::seeded(&mut seeded, &shape, dtype));
+    let (queries, keys) = (q.upload(device, dtype), k.upload_in_order(device, dtype, [1, 0, 2]));
+    let output = device.attention(queries, keys, v.upload_in_order(device, dtype, [0, 2, 1]), scale).unwrap();
+    assert_close(&output, &reference::attention(&q, &k, &v, scale.into()));
+}
+
+proptest! {
+    #![proptest_config(property_config(16))]
+
+    #[test]
+    fn any_number_of_tokens_and_any_width_match_the_reference(
+        dtype in floats(),
+        sizes in [1..3usize, 1..80, 1..300, 1..70],
+        width in prop_oneof![1..70usize, 1..600usize],
+        scale in prop::sample::select(&[0.1, 1.0, -0.5][..]),
+    ) {
+        check(&device(), dtype, [sizes[0], sizes[1], sizes[2], sizes[3], width], scale);
+    }
+}
+
+#[rstest]
+fn each_lane_layout_attends_correctly(
+    #[values(("gfx1201", DType::BF16), ("gfx942", DType::F16), ("gfx1030", DType::F16), ("gfx906", DType::F32))]
+    (chip, dtype): (&str, DType),
+) {
+    check(&sim(chip), dtype, [2, 70, 270, 40, 300], 0.5);
+}
+
+#[test]
+fn scores_whose_exponentials_overflow_still_give_the_right_weights() {
+    check(&device(), DType::F16, [1, 20, 200, 16, 16], 100.0);
+}
+
+#[test]
+fn memory_grows_with_the_tokens_and_not_their_square() {
+    let peak = |tokens: usize| {
+        let plan = device().plan(|device| {
+            let operand = || device.empty(&[1, tokens, 512], DType::BF16);
+            device.attention(operand()?, operand()?, operand()?, 1.0)
+        });
+        plan.unwrap().peak_bytes()
+    };
+    assert!(peak(1 << 18) < 5 * (1 << 18) * 512 * 2);
+}

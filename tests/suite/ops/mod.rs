@@ -1,0 +1,12 @@
+//! Each kernel against a plain reference, over ragged sizes.
+
+mod attention;
+mod conv;
+mod elementwise;
+mod generate;
+mod matmul;
+mod matrix;
+mod norm;
+mod plan;
+pub mod reference;
+mod views;

@@ -1,0 +1,50 @@
+//! Rehearsing a job, and running it.
+
+use roctane::{DType, Device, Result};
+
+use crate::support::{device, device_on, machine};
+
+fn doubling(device: &Device) -> Result<Vec<f32>> {
+    let mut tensor = device.tensor_from_slice(&[1.0f32; 1024], &[1024])?;
+    for _ in 0..5 {
+        tensor = device.add(&tensor, &tensor)?;
+    }
+    device.to_vec(&tensor)
+}
+
+#[test]
+fn a_rehearsal_allocates_and_launches_nothing_and_the_run_takes_what_it_said() {
+    let machine = machine(&["gfx1100"]);
+    let device = device_on(&machine);
+    let before = machine.counts();
+    let plan = device.plan(doubling).unwrap();
+    assert_eq!(machine.counts(), before);
+    assert_eq!((plan.peak_bytes(), plan.launches()), (8192, 5));
+
+    let in_use = |device: &Device| doubling(device).map(|values| (values, device.memory().in_use));
+    assert_eq!(device.run(&plan, in_use).unwrap(), (vec![32.0; 1024], 8192));
+    assert_eq!(device.memory().in_use, 0);
+}
+
+#[test]
+fn a_job_that_strays_from_its_plan_is_refused() {
+    let device = device();
+    let plan = device.plan(doubling).unwrap();
+    let larger = device.run(&plan, |device| device.zeros(&[1025], DType::F32));
+    assert!(larger.unwrap_err().to_string().contains("was not rehearsed"));
+    let hoarding =
+        device.run(&plan, |device| (0..3).map(|_| device.zeros(&[1024], DType::F32)).collect::<Result<Vec<_>>>());
+    assert!(hoarding.unwrap_err().to_string().contains("still holds"));
+}
+
+#[test]
+fn what_escapes_from_a_rehearsal_gives_errors_and_reaches_no_kernel() {
+    let mut escaped = None;
+    device()
+        .plan(|device| device.ones(&[4], DType::F32).map(|tensor| escaped = Some((tensor, device.clone()))))
+        .unwrap();
+    let (tensor, handle) = escaped.unwrap();
+    assert!(tensor.to_vec::<f32>().unwrap_err().to_string().contains("has no memory"));
+    assert!(tensor.device().add(&tensor, &tensor).is_err());
+    assert!(handle.ones(&[4], DType::F32).unwrap_err().to_string().contains("after the job had returned"));
+}
