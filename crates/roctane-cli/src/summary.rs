@@ -51,8 +51,12 @@ pub fn report_json(report: &Report) -> Value {
         "dtype": report.dtype.name(),
         "tiles": report.tiles,
         "peak_bytes": report.peak_bytes,
-        "convolutions": uses().map(|(name, used)| (*name, used.count)).collect::<Value>(),
-        "convolution_reasons": uses().map(|(name, used)| (*name, json!(used.reasons))).collect::<Value>(),
-        "matrix": report.matrix,
+        "planned_bytes": report.planned_bytes,
+        "available_bytes": report.available.bytes,
+        "memory_limit": report.available.limit.to_string(),
+        "flop": report.flop,
+        "convolutions": uses().map(|(name, used)| (name.to_string(), used.count)).collect::<Value>(),
+        "convolution_reasons": uses().map(|(name, used)| (name.to_string(), json!(used.reasons))).collect::<Value>(),
+        "matrix": report.matrix.to_string(),
     })
 }

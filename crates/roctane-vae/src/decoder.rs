@@ -1,42 +1,88 @@
 //! From latents to images.
 
+use std::fmt;
 use std::ops::ControlFlow;
 
-use roctane::{DType, Device};
+use roctane::{DType, Device, Tensor};
 
-use crate::model::Weights;
-use crate::{Error, Image, Latent, Model, Options, Precision, Progress, Report, Result};
+use crate::network::{Callback, Engine, tensor_shape};
+use crate::{Image, Latent, LatentRange, Model, Options, Progress, Report, Result};
 
-/// A VAE's decoder on a device.
+/// A VAE's decoder on a device. Threads may share it.
+///
+/// It keeps the handle that it was loaded with, and so that handle's convolution policy.
 pub struct Decoder {
     model: Model,
-    weights: Weights,
+    engine: Engine,
 }
 
 impl Decoder {
     /// Loads the decoder's weights, and no others, onto `device`.
     pub fn load(device: &Device, model: &Model, options: Options<'_>) -> Result<Self> {
-        let dtype = match options.precision {
-            Precision::F16 => DType::F16,
-            Precision::BF16 => DType::BF16,
-            Precision::Auto | Precision::F32 => DType::F32,
-        };
-        let mut progress = options.progress.unwrap_or_else(|| Box::new(|_| {}));
-        Ok(Self { weights: model.decoder()?.load(device, |_| dtype, &mut progress)?, model: model.clone() })
+        Ok(Self { engine: Engine::load(device, model.decoder()?, options)?, model: model.clone() })
+    }
+
+    /// The type that it computes in. Under [`Precision::Auto`](crate::Precision::Auto), an overflow makes it f32 for good.
+    pub fn dtype(&self) -> DType {
+        self.engine.dtype()
     }
 
     /// Decodes a batch, whole if it fits in memory and in exact tiles if not.
     pub fn decode(&self, latent: &Latent) -> Result<(Image, Report)> {
-        self.decode_with_progress(latent, |_| ControlFlow::Continue(()))
+        self.on_host(latent, None)
     }
 
-    /// As [`decode`](Self::decode), and calls `progress` between steps. A `Break` ends it with [`Error::Cancelled`].
+    /// As [`decode`](Self::decode), and calls `progress` as the GPU advances. A `Break` ends it with
+    /// [`Error::Cancelled`](crate::Error::Cancelled).
     pub fn decode_with_progress(
         &self,
         latent: &Latent,
-        progress: impl FnMut(Progress) -> ControlFlow<()>,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<(Image, Report)> {
-        let _ = (self.model.decoder_input(latent)?, &self.weights, progress);
-        Err(Error::Input("this build cannot run a decoder's layers".into()))
+        self.on_host(latent, Some(&mut progress))
+    }
+
+    /// Decodes an NCHW tensor of any float type and strides, with no copy through the host.
+    ///
+    /// The image is row-major and has the latent's type. It is finished, and known to be finite, when this returns.
+    /// Like any tensor, it counts against the device's budget.
+    pub fn decode_tensor(&self, latent: &Tensor, range: LatentRange) -> Result<(Tensor, Report)> {
+        self.on_device(latent, range, None)
+    }
+
+    /// As [`decode_tensor`](Self::decode_tensor), with the callback of
+    /// [`decode_with_progress`](Self::decode_with_progress).
+    pub fn decode_tensor_with_progress(
+        &self,
+        latent: &Tensor,
+        range: LatentRange,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<(Tensor, Report)> {
+        self.on_device(latent, range, Some(&mut progress))
+    }
+
+    /// What [`decode`](Self::decode) would report for a latent of `shape` with the memory that is available now, or
+    /// [`Error::NoRoom`](crate::Error::NoRoom). It allocates nothing and decodes nothing.
+    pub fn plan(&self, shape: [usize; 4]) -> Result<Report> {
+        self.engine.predict([shape, self.model.decoded_shape_of(shape)?])
+    }
+
+    fn on_host(&self, latent: &Latent, progress: Option<Callback>) -> Result<(Image, Report)> {
+        let (shape, latent) = (self.model.decoded_shape(latent)?, self.model.decoder_input(latent)?);
+        let (values, report) = self.engine.run_on_host(latent.values(), [latent.shape(), shape], progress)?;
+        Ok((Image::from_finite(values, shape), report))
+    }
+
+    fn on_device(&self, latent: &Tensor, range: LatentRange, progress: Option<Callback>) -> Result<(Tensor, Report)> {
+        let shape = tensor_shape("latent", latent)?;
+        let shapes = [shape, self.model.decoded_shape_of(shape)?];
+        let scalings = if range == LatentRange::Sampler { self.model.scalings()? } else { &[] };
+        self.engine.run_on_device(("latent", latent), scalings, shapes, progress)
+    }
+}
+
+impl fmt::Debug for Decoder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Decoder").field("model", &self.model).finish_non_exhaustive()
     }
 }

@@ -1,44 +1,90 @@
 //! From images to latents.
 
+use std::fmt;
 use std::ops::ControlFlow;
 
-use roctane::{DType, Device};
+use roctane::{DType, Device, Tensor};
 
-use crate::model::Weights;
-use crate::{Error, Image, Latent, Model, Options, Precision, Progress, Report, Result};
+use crate::network::{Callback, Engine, tensor_shape};
+use crate::{Image, Latent, LatentRange, Model, Options, Progress, Report, Result};
 
-/// A VAE's encoder on a device.
+/// A VAE's encoder on a device. It plans, tiles and retries as a [`Decoder`](crate::Decoder) does.
 pub struct Encoder {
     model: Model,
-    weights: Weights,
+    engine: Engine,
 }
 
 impl Encoder {
     /// Loads the encoder's weights, and no others, onto `device`.
     pub fn load(device: &Device, model: &Model, options: Options<'_>) -> Result<Self> {
-        let dtype = match options.precision {
-            Precision::F16 => DType::F16,
-            Precision::BF16 => DType::BF16,
-            Precision::Auto | Precision::F32 => DType::F32,
-        };
-        let mut progress = options.progress.unwrap_or_else(|| Box::new(|_| {}));
-        Ok(Self { weights: model.encoder()?.load(device, |_| dtype, &mut progress)?, model: model.clone() })
+        Ok(Self { engine: Engine::load(device, model.encoder()?, options)?, model: model.clone() })
     }
 
-    /// Encodes a batch to the mean of its posterior, in [`LatentRange::Vae`](crate::LatentRange::Vae).
+    /// The type that it computes in. Under [`Precision::Auto`](crate::Precision::Auto), an overflow makes it f32 for good.
+    pub fn dtype(&self) -> DType {
+        self.engine.dtype()
+    }
+
+    /// Encodes a batch to the mean of its posterior, in [`LatentRange::Vae`].
     ///
     /// A side that is no multiple of [`Model::spatial_factor`] is cropped to one, about its centre.
     pub fn encode(&self, image: &Image) -> Result<(Latent, Report)> {
-        self.encode_with_progress(image, |_| ControlFlow::Continue(()))
+        self.on_host(image, None)
     }
 
-    /// As [`encode`](Self::encode), and calls `progress` between steps. A `Break` ends it with [`Error::Cancelled`].
+    /// As [`encode`](Self::encode), and calls `progress` as the GPU advances. A `Break` ends it with
+    /// [`Error::Cancelled`](crate::Error::Cancelled).
     pub fn encode_with_progress(
         &self,
         image: &Image,
-        progress: impl FnMut(Progress) -> ControlFlow<()>,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<(Latent, Report)> {
-        let _ = (self.model.encoder_input(image)?, &self.weights, progress);
-        Err(Error::Input("this build cannot run an encoder's layers".into()))
+        self.on_host(image, Some(&mut progress))
+    }
+
+    /// As [`encode`](Self::encode), for an NCHW tensor from -1 to 1 of any float type and strides, with no copy through
+    /// the host. The latent is row-major and has the image's type.
+    pub fn encode_tensor(&self, image: &Tensor) -> Result<(Tensor, Report)> {
+        self.on_device(image, None)
+    }
+
+    /// As [`encode_tensor`](Self::encode_tensor), with the callback of
+    /// [`encode_with_progress`](Self::encode_with_progress).
+    pub fn encode_tensor_with_progress(
+        &self,
+        image: &Tensor,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<(Tensor, Report)> {
+        self.on_device(image, Some(&mut progress))
+    }
+
+    /// As [`Decoder::plan`](crate::Decoder::plan), for an image of `shape`.
+    pub fn plan(&self, shape: [usize; 4]) -> Result<Report> {
+        self.engine.predict(self.shapes(shape)?)
+    }
+
+    /// The image's shape once it is cropped, and the latent's.
+    fn shapes(&self, image: [usize; 4]) -> Result<[[usize; 4]; 2]> {
+        let (latent, factor) = (self.model.encoded_shape_of(image)?, self.model.encoder()?.network.factor);
+        Ok([[image[0], image[1], latent[2] * factor, latent[3] * factor], latent])
+    }
+
+    fn on_host(&self, image: &Image, progress: Option<Callback>) -> Result<(Latent, Report)> {
+        let shapes = self.shapes(image.shape())?;
+        let (values, report) = self.engine.run_on_host(self.model.encoder_input(image)?.values(), shapes, progress)?;
+        Ok((Latent::new(values, shapes[1], LatentRange::Vae)?, report))
+    }
+
+    fn on_device(&self, image: &Tensor, progress: Option<Callback>) -> Result<(Tensor, Report)> {
+        let given = tensor_shape("image", image)?;
+        let shapes @ [kept, _] = self.shapes(given)?;
+        let crop = |image: &Tensor, axis: usize| image.narrow(axis, (given[axis] - kept[axis]) / 2, kept[axis]);
+        self.engine.run_on_device(("image", &crop(&crop(image, 2)?, 3)?), &[], shapes, progress)
+    }
+}
+
+impl fmt::Debug for Encoder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Encoder").field("model", &self.model).finish_non_exhaustive()
     }
 }

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use roctane::{ByteSize, DType, MemoryLimit};
+
 /// The result of every fallible call in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -80,6 +82,26 @@ pub enum Error {
         problem: String,
     },
 
+    /// The result is not finite, although the input is.
+    #[error("{}", overflow(*dtype))]
+    #[non_exhaustive]
+    Overflow {
+        /// The type that was computed in.
+        dtype: DType,
+    },
+
+    /// Not even the smallest tiles fit in the memory that there is.
+    #[error("{}", no_room(*least, *available, *limit))]
+    #[non_exhaustive]
+    NoRoom {
+        /// The least budget that would do, in bytes.
+        least: usize,
+        /// The budget, or what the device could give.
+        available: usize,
+        /// Where `available` comes from.
+        limit: MemoryLimit,
+    },
+
     /// The caller's progress callback asked to stop.
     #[error("cancelled")]
     Cancelled,
@@ -97,6 +119,24 @@ impl Error {
     pub(crate) fn writing(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { action: "write", path: path.to_owned(), cause }
     }
+}
+
+fn overflow(dtype: DType) -> String {
+    match dtype {
+        DType::F16 => "the VAE overflowed f16, whose largest value is 65504; use --dtype auto, bf16 or f32".into(),
+        _ => format!(
+            "the result is not finite, even in {dtype}; the model's weights are damaged, or the input is far out of range"
+        ),
+    }
+}
+
+fn no_room(least: usize, available: usize, limit: MemoryLimit) -> String {
+    let (least, available) = (ByteSize(least).exact(), ByteSize(available).exact());
+    let (source, remedy) = match limit {
+        MemoryLimit::Budget => ("the memory budget is", "raise the budget to that"),
+        _ => ("the device has only", "close other GPU programs"),
+    };
+    format!("even the smallest tiles need {least}, but {source} {available}; {remedy}, or use a smaller image")
 }
 
 fn family(channels: usize) -> &'static str {

@@ -25,6 +25,11 @@ impl Image {
         Ok(Self { shape, values })
     }
 
+    /// For values that the device has checked already.
+    pub(crate) fn from_finite(values: Vec<f32>, shape: [usize; 4]) -> Self {
+        Self { shape, values }
+    }
+
     /// Reads a `.safetensors` file of one tensor or, with the `pictures` feature, a PNG, JPEG or WebP picture.
     ///
     /// A picture is turned upright by its EXIF data and becomes RGB. Its alpha channel is dropped.

@@ -26,9 +26,11 @@ mod formats;
 mod image;
 mod latent;
 mod model;
+mod network;
 mod options;
 mod report;
 mod scaling;
+mod tiling;
 
 pub use self::decoder::Decoder;
 pub use self::encoder::Encoder;

@@ -37,6 +37,11 @@ impl Scaling {
     pub(crate) fn undo(self, value: f32) -> f32 {
         value / self.scale + self.shift
     }
+
+    /// The factor and the term that [`undo`](Self::undo) applies.
+    pub(crate) fn inverse(self) -> (f32, f32) {
+        (self.scale.recip(), self.shift)
+    }
 }
 
 impl FromStr for Scaling {

@@ -26,7 +26,7 @@ pub struct ByteSize(pub usize);
 
 impl ByteSize {
     /// With the exact count too, for messages that compare two sizes which may round alike.
-    pub(crate) fn exact(self) -> String {
+    pub fn exact(self) -> String {
         if self.0 < KIB { self.to_string() } else { format!("{self} ({} bytes)", self.0) }
     }
 }

@@ -10,6 +10,7 @@ mod transfer;
 use clap::{Parser, Subcommand};
 use roctane::DeviceOptions;
 
+use self::decode::Direction;
 use crate::Result;
 
 #[derive(clap::Args)]
@@ -27,6 +28,8 @@ pub struct Args {
 enum Benchmark {
     /// Time VAE decodes
     Decode(decode::Args),
+    /// Time VAE encodes
+    Encode(decode::Args),
     /// Time uploads, downloads and the loading of weights
     Transfer(transfer::Args),
     /// Time each convolution of Stable Diffusion's VAE
@@ -35,7 +38,8 @@ enum Benchmark {
 
 pub fn run(args: Args, options: DeviceOptions) -> Result {
     match args.benchmark.unwrap_or_else(|| Benchmark::Decode(decode::Args::parse_from(["decode"]))) {
-        Benchmark::Decode(decode) => decode::run(decode, options, args.json),
+        Benchmark::Decode(decode) => decode::run(Direction::Decode, decode, options, args.json),
+        Benchmark::Encode(encode) => decode::run(Direction::Encode, encode, options, args.json),
         Benchmark::Transfer(transfer) => transfer::run(transfer, options, args.json),
         Benchmark::Conv(conv) => conv::run(conv, options, args.json),
     }

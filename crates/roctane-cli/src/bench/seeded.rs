@@ -1,15 +1,15 @@
-//! The decoder of Stable Diffusion's VAE at full size, with seeded weights: a benchmark needs no download.
+//! Stable Diffusion's VAE at full size, with seeded weights: a benchmark needs no download.
 
 use roctane::{WeightFile, f16};
 use roctane_vae::Model;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
+use super::decode::Direction;
 use crate::Result;
 
 const LATENT_CHANNELS: usize = 4;
 const WIDTHS: [usize; 4] = [512, 512, 256, 128];
-const RESNETS: usize = 3;
 
 /// Values spread evenly between `-bound` and `bound`, from the top bits of a linear congruential generator.
 pub fn uniform(seed: u64, bound: f32) -> impl Iterator<Item = f32> {
@@ -20,8 +20,9 @@ pub fn uniform(seed: u64, bound: f32) -> impl Iterator<Item = f32> {
     })
 }
 
-pub fn stable_diffusion() -> Result<Model> {
-    let tensors = decoder().0;
+/// Only the half that is needed.
+pub fn stable_diffusion(direction: Direction) -> Result<Model> {
+    let tensors = if direction == Direction::Decode { decoder().0 } else { encoder().0 };
     let views =
         tensors.iter().map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F16, shape.clone(), bytes)?)));
     let bytes = safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None)?;
@@ -30,27 +31,18 @@ pub fn stable_diffusion() -> Result<Model> {
 
 fn decoder() -> Tensors {
     let mut tensors = Tensors(Vec::new());
-    let mut channels = WIDTHS[0];
     tensors.conv("post_quant_conv", LATENT_CHANNELS, LATENT_CHANNELS, 1);
-    tensors.conv("decoder.conv_in", LATENT_CHANNELS, channels, 3);
-    for index in 0..2 {
-        tensors.resnet(&format!("decoder.mid_block.resnets.{index}"), channels, channels);
-    }
-    tensors.norm("decoder.mid_block.attentions.0.group_norm", channels);
-    for part in ["to_q", "to_k", "to_v", "to_out.0"] {
-        tensors.conv(&format!("decoder.mid_block.attentions.0.{part}"), channels, channels, 1);
-    }
-    for (level, width) in WIDTHS.into_iter().enumerate() {
-        for index in 0..RESNETS {
-            tensors.resnet(&format!("decoder.up_blocks.{level}.resnets.{index}"), channels, width);
-            channels = width;
-        }
-        if level + 1 < WIDTHS.len() {
-            tensors.conv(&format!("decoder.up_blocks.{level}.upsamplers.0.conv"), width, width, 3);
-        }
-    }
-    tensors.norm("decoder.conv_norm_out", channels);
-    tensors.conv("decoder.conv_out", channels, 3, 3);
+    tensors.ends("decoder", [LATENT_CHANNELS, WIDTHS[0]], [WIDTHS[3], 3]);
+    tensors.levels("decoder", "up", WIDTHS, 3);
+    tensors
+}
+
+fn encoder() -> Tensors {
+    let (mut tensors, mut widths) = (Tensors(Vec::new()), WIDTHS);
+    widths.reverse();
+    tensors.ends("encoder", [3, widths[0]], [widths[3], 2 * LATENT_CHANNELS]);
+    tensors.levels("encoder", "down", widths, 2);
+    tensors.conv("quant_conv", 2 * LATENT_CHANNELS, 2 * LATENT_CHANNELS, 1);
     tensors
 }
 
@@ -74,6 +66,34 @@ impl Tensors {
         self.push(format!("{module}.bias"), &[channels], std::iter::repeat(0.0));
     }
 
+    /// The first and last layers, each by its inputs and outputs, and the middle block.
+    fn ends(&mut self, half: &str, first: [usize; 2], last: [usize; 2]) {
+        let channels = WIDTHS[0];
+        self.conv(&format!("{half}.conv_in"), first[0], first[1], 3);
+        for index in 0..2 {
+            self.resnet(&format!("{half}.mid_block.resnets.{index}"), channels, channels);
+        }
+        self.norm(&format!("{half}.mid_block.attentions.0.group_norm"), channels);
+        for part in ["to_q", "to_k", "to_v", "to_out.0"] {
+            self.conv(&format!("{half}.mid_block.attentions.0.{part}"), channels, channels, 1);
+        }
+        self.norm(&format!("{half}.conv_norm_out"), last[0]);
+        self.conv(&format!("{half}.conv_out"), last[0], last[1], 3);
+    }
+
+    fn levels(&mut self, half: &str, way: &str, widths: [usize; 4], resnets: usize) {
+        let mut channels = widths[0];
+        for (level, width) in widths.into_iter().enumerate() {
+            for index in 0..resnets {
+                self.resnet(&format!("{half}.{way}_blocks.{level}.resnets.{index}"), channels, width);
+                channels = width;
+            }
+            if level + 1 < widths.len() {
+                self.conv(&format!("{half}.{way}_blocks.{level}.{way}samplers.0.conv"), width, width, 3);
+            }
+        }
+    }
+
     fn resnet(&mut self, module: &str, inputs: usize, outputs: usize) {
         self.norm(&format!("{module}.norm1"), inputs);
         self.conv(&format!("{module}.conv1"), inputs, outputs, 3);
@@ -90,7 +110,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_has_as_many_parameters_as_the_real_decoder_and_its_post_quant_conv() {
-        assert_eq!(decoder().0.iter().map(|(_, _, bytes)| bytes.len() / 2).sum::<usize>(), 49_490_179 + 20);
+    fn each_half_has_as_many_parameters_as_the_real_one_and_its_quant_conv() {
+        let count = |tensors: Tensors| tensors.0.iter().map(|(_, _, bytes)| bytes.len() / 2).sum::<usize>();
+        assert_eq!([count(decoder()), count(encoder())], [49_490_179 + 20, 34_163_592 + 72]);
     }
 }

@@ -170,7 +170,7 @@ impl Model {
     }
 
     /// One scaling for all channels, or one for each.
-    fn scalings(&self) -> Result<&[Scaling]> {
+    pub(crate) fn scalings(&self) -> Result<&[Scaling]> {
         let channels = self.decoder()?.network.in_channels;
         match &self.range {
             SamplerRange::Scaled(scaling) => Ok(std::slice::from_ref(scaling)),

@@ -24,6 +24,22 @@ struct AttentionArgs {
     first_block: u32,
 }
 
+const OP: &str = "attention";
+
+/// Attention's keys and values in the form that its kernel reads, for any number of blocks of queries.
+#[derive(Debug, Clone)]
+pub struct KeyValues {
+    keys: Tensor,
+    values: Tensor,
+    /// The keys' batch, tokens and width.
+    shape: [usize; 3],
+    /// The values'.
+    width: usize,
+    /// The chunks that the keys' width is padded to.
+    chunks: usize,
+    padded_keys: usize,
+}
+
 impl Device {
     /// `softmax(scale * queries * keys^T) * values`, each `[batch, tokens, width]` with any strides. Heads go in the
     /// batch.
@@ -31,35 +47,55 @@ impl Device {
     /// Memory grows with the tokens, not their square. Each operand is repacked and then dropped, so one that the caller
     /// no longer holds is free before the next is packed.
     pub fn attention(&self, queries: Tensor, keys: Tensor, values: Tensor, scale: f32) -> Result<Tensor> {
-        const OP: &str = "attention";
-        let dtype = self.float_operands(OP, &queries, &[&keys, &values])?;
-        let [batch, query_count, depth] = extents(OP, &queries, "batch, tokens, width")?;
-        let [_, key_count, width] = extents(OP, &values, "batch, tokens, width")?;
-        if keys.shape != [batch, key_count, depth] || values.shape[0] != batch || key_count == 0 || depth == 0 {
-            let (q, k, v) = (&queries.shape, &keys.shape, &values.shape);
-            return Err(Error::invalid(OP, format!("queries {q:?}, keys {k:?} and values {v:?} do not go together")));
+        self.attend(queries, &self.key_values(keys, values)?, scale)
+    }
+
+    /// The first half of [`attention`](Self::attention), for queries that come in blocks.
+    pub fn key_values(&self, keys: Tensor, values: Tensor) -> Result<KeyValues> {
+        let dtype = self.float_operands(OP, &keys, &[&values])?;
+        let shape @ [batch, key_count, depth] = extents(OP, &keys, "batch, tokens, width")?;
+        let [_, _, width] = extents(OP, &values, "batch, tokens, width")?;
+        if values.shape != [batch, key_count, width] || key_count == 0 || depth == 0 {
+            return Err(Error::invalid(OP, format!("keys {shape:?} and values {:?} do not go together", values.shape)));
+        }
+        let target = self.target(dtype)?;
+        let (_, tiles) = target.attention(width);
+        let chunks = depth.div_ceil(chunk(dtype)).next_multiple_of(tiles.ahead.div_ceil(target.unit.chunk_steps()));
+        let padded_keys = key_count.next_multiple_of(tiles.waves_across * TILE_COLUMNS);
+        let pack =
+            |operand: Tensor, axes: [usize; 3], size| self.pack(target, Side::Right, &operand.permute(&axes)?, size);
+        let keys = pack(keys, [0, 1, 2], [padded_keys, chunks * chunk(dtype)])?;
+        let values = pack(values, [0, 2, 1], [width.next_multiple_of(tiles.block_columns()), padded_keys])?;
+        Ok(KeyValues { keys, values, shape, width, chunks, padded_keys })
+    }
+
+    /// The second half of [`attention`](Self::attention).
+    pub fn attend(&self, queries: Tensor, key_values: &KeyValues, scale: f32) -> Result<Tensor> {
+        let &KeyValues { ref keys, ref values, shape, width, chunks, padded_keys } = key_values;
+        let dtype = self.float_operands(OP, &queries, &[keys])?;
+        let ([batch, query_count, depth], key_count) = (extents(OP, &queries, "batch, tokens, width")?, shape[1]);
+        if shape != [batch, key_count, depth] {
+            return Err(Error::invalid(
+                OP,
+                format!("queries {:?} and keys {shape:?} do not go together", queries.shape),
+            ));
         }
         if !scale.is_finite() {
             return Err(Error::invalid(OP, format!("the scale is {scale}")));
         }
-        if queries.is_empty() || values.is_empty() {
+        if queries.is_empty() || width == 0 {
             return self.empty(&[batch, query_count, width], dtype);
         }
 
         let target = self.target(dtype)?;
         let (program, tiles) = target.attention(width);
-        let chunk_steps = target.unit.chunk_steps();
-        let chunks = depth.div_ceil(chunk(dtype)).next_multiple_of(tiles.ahead.div_ceil(chunk_steps));
-        let padded_depth = chunks * chunk(dtype);
-        let padded_keys = key_count.next_multiple_of(tiles.waves_across * TILE_COLUMNS);
+        let (chunk_steps, padded_depth) = (target.unit.chunk_steps(), chunks * chunk(dtype));
         let (query_blocks, column_blocks) =
             (query_count.div_ceil(tiles.block_rows()), width.div_ceil(tiles.block_columns()));
-
-        let pack =
-            |side, operand: Tensor, axes: [usize; 3], size| self.pack(target, side, &operand.permute(&axes)?, size);
-        let queries = pack(Side::Left, queries, [0, 1, 2], [query_blocks * tiles.block_rows(), padded_depth])?;
-        let keys = pack(Side::Right, keys, [0, 1, 2], [padded_keys, padded_depth])?;
-        let values = pack(Side::Right, values, [0, 2, 1], [column_blocks * tiles.block_columns(), padded_keys])?;
+        let pack = |operand: Tensor| {
+            self.pack(target, Side::Left, &operand, [query_blocks * tiles.block_rows(), padded_depth])
+        };
+        let queries = pack(queries)?;
         let output = self.empty(&[batch, query_count, width], dtype)?;
 
         let mut args = AttentionArgs {

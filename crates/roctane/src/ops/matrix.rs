@@ -99,6 +99,16 @@ impl Device {
         Ok(self.matrix_unit(dtype)?.path())
     }
 
+    /// The type that matrix kernels run fastest in. Of two that are equally fast, it is the one with more range.
+    ///
+    /// That is bf16 on a matrix unit, f16 on a chip that only has packed f16 dot products, and f32 on the rest.
+    pub fn fastest_dtype(&self) -> Result<DType> {
+        if self.matrix_unit(DType::BF16)? != MatrixUnit::Fma {
+            return Ok(DType::BF16);
+        }
+        Ok(if self.matrix_unit(DType::F16)? == MatrixUnit::Fma { DType::F32 } else { DType::F16 })
+    }
+
     pub(super) fn matrix_unit(&self, dtype: DType) -> Result<MatrixUnit> {
         let unit = MatrixUnit::of(self.chip(), dtype);
         if unit.path() == MatrixPath::Fma || !matches!(dtype, DType::F16 | DType::BF16) {

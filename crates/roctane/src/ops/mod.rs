@@ -19,6 +19,7 @@ mod sum;
 mod tiles;
 mod views;
 
+pub use attention::KeyValues;
 pub use conv::{Conv, ConvAlgorithm, ConvUse, Filter, FilterOptions};
 pub use elementwise::Activation;
 pub(crate) use matrix::MatrixChecks;

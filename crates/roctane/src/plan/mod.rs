@@ -1,12 +1,14 @@
 //! Plan, then run. A job is first rehearsed with no memory and no launches, which tells its peak and its kernels. The
 //! real run then takes all of its memory at the start, so it fails there or not at all.
 
+mod marker;
 mod placement;
 mod rehearsal;
 mod replay;
 
 use std::sync::{Arc, Mutex};
 
+pub use marker::Marker;
 use placement::Place;
 pub(crate) use rehearsal::Notes;
 use replay::Replay;

@@ -1,0 +1,269 @@
+//! One half of a VAE, running on a device: what a decoder and an encoder have in common.
+
+mod ends;
+mod fit;
+mod job;
+mod pace;
+mod parameters;
+mod steps;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use roctane::{Available, DType, Device, MemoryLimit, Tensor};
+
+use self::ends::{Ends, Port};
+use self::fit::Fit;
+use self::job::Job;
+pub(crate) use self::pace::Callback;
+use self::pace::Pace;
+use self::parameters::Parameters;
+pub(crate) use self::steps::{Op, Skip, Step, lower};
+use crate::model::Half;
+use crate::tiling::{Geometry, Problem, Schedule, Speed};
+use crate::{Error, Options, Precision, Report, Result, Scaling, formats};
+
+const REMEMBERED_PLANS: usize = 16;
+
+/// All that a plan depends on, but for the room.
+#[derive(Clone, Copy, PartialEq)]
+struct Task {
+    input_shape: [usize; 4],
+    output_shape: [usize; 4],
+    dtype: DType,
+    on_host: bool,
+    scalings: usize,
+}
+
+struct Remembered {
+    task: Task,
+    room: usize,
+    fit: Arc<Fit>,
+}
+
+impl Remembered {
+    /// Free memory wavers, and a little more of it is not worth a new search.
+    fn serves(&self, task: Task, room: usize) -> bool {
+        let fits = self.fit.plan.peak_bytes() <= room || self.room == room;
+        self.task == task && fits && (self.fit.is_best || room - room / 8 <= self.room)
+    }
+}
+
+pub(crate) struct Engine {
+    device: Device,
+    half: Half,
+    steps: Vec<Step>,
+    /// Whether an overflow leads to a wider type.
+    widens: bool,
+    /// `None` from an overflow until the f32 weights are loaded, so that the two never share the device.
+    parameters: Mutex<Option<Arc<Parameters>>>,
+    /// The most recently used come first.
+    plans: Mutex<VecDeque<Remembered>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Engine {
+    pub fn load(device: &Device, half: &Half, options: Options<'_>) -> Result<Self> {
+        let dtype = match options.precision {
+            Precision::Auto => device.fastest_dtype()?,
+            Precision::F32 => DType::F32,
+            Precision::F16 => DType::F16,
+            Precision::BF16 => DType::BF16,
+        };
+        let steps = lower(&half.network);
+        let mut progress = options.progress.unwrap_or_else(|| Box::new(|_| {}));
+        let parameters = Mutex::new(Some(Arc::new(Parameters::load(device, half, &steps, dtype, &mut progress)?)));
+        let widens = options.precision == Precision::Auto;
+        Ok(Self { device: device.clone(), half: half.clone(), steps, widens, parameters, plans: Mutex::default() })
+    }
+
+    pub fn dtype(&self) -> DType {
+        lock(&self.parameters).as_ref().map_or(DType::F32, |parameters| parameters.dtype)
+    }
+
+    /// From finite, row-major values on the host to the same.
+    pub fn run_on_host(
+        &self,
+        input: &[f32],
+        shapes: [[usize; 4]; 2],
+        progress: Option<Callback>,
+    ) -> Result<(Vec<f32>, Report)> {
+        let mut output = bytemuck::allocation::try_zeroed_vec(shapes[1].iter().product())
+            .map_err(|()| Error::Input(format!("the host has no room for a result of {:?}", shapes[1])))?;
+        let report = self.run(&mut Ends::Host { input, output: &mut output }, shapes, progress)?;
+        Ok((output, report))
+    }
+
+    /// From a tensor, which messages call `what`, to a row-major one of its type.
+    pub fn run_on_device(
+        &self,
+        (what, input): (&str, &Tensor),
+        scalings: &[Scaling],
+        shapes: [[usize; 4]; 2],
+        progress: Option<Callback>,
+    ) -> Result<(Tensor, Report)> {
+        let output = self.device.empty(&shapes[1], input.dtype())?;
+        match self.run(&mut Ends::Device { input, scalings, output: &output }, shapes, progress) {
+            Err(Error::Overflow { .. }) if !self.is_finite(input)? => Err(Error::Input(format!(
+                "the {what} holds NaN or infinity; whatever made it failed, often by overflowing f16"
+            ))),
+            report => Ok((output, report?)),
+        }
+    }
+
+    /// What a run on the host would report, from a rehearsal alone.
+    pub fn predict(&self, shapes: [[usize; 4]; 2]) -> Result<Report> {
+        if shapes[0].contains(&0) {
+            return Err(Error::Input(format!("the shape {:?} has an empty axis", shapes[0])));
+        }
+        formats::value_count(&shapes[0]).map_err(Error::Input)?;
+        let (parameters, available) = (self.parameters()?, self.device.available()?);
+        let ends = &mut Ends::Host { input: &[], output: &mut [] };
+        let fit = self.fit(&parameters, ends, shapes, available.bytes)?;
+        let reserved = self.device.memory().in_use + fit.plan.peak_bytes();
+        if fit.plan.peak_bytes() > available.bytes {
+            return Err(self.no_room(&fit, available.bytes, available.limit));
+        }
+        self.report(&fit, parameters.dtype, available, reserved)
+    }
+
+    fn is_finite(&self, tensor: &Tensor) -> Result<bool> {
+        Ok(self.device.sum(tensor)?.is_finite())
+    }
+
+    fn parameters(&self) -> Result<Arc<Parameters>> {
+        let mut current = lock(&self.parameters);
+        if let Some(parameters) = &*current {
+            return Ok(Arc::clone(parameters));
+        }
+        let wide = Parameters::load(&self.device, &self.half, &self.steps, DType::F32, &mut |_| {})?;
+        Ok(Arc::clone(current.insert(Arc::new(wide))))
+    }
+
+    fn run(&self, ends: &mut Ends, shapes: [[usize; 4]; 2], mut progress: Option<Callback>) -> Result<Report> {
+        let outcome = self.run_in(&*self.parameters()?, ends, shapes, &mut progress);
+        // bf16 has the range of f32 already, and a wider type does not mend an input.
+        if !(self.widens && matches!(outcome, Err(Error::Overflow { dtype: DType::F16 })))
+            || matches!(ends, Ends::Device { input, .. } if !self.is_finite(input)?)
+        {
+            return outcome;
+        }
+        tracing::warn!("{} overflows f16; computing in f32 from now on", self.half.path.display());
+        lock(&self.parameters).take_if(|parameters| parameters.dtype == DType::F16);
+        self.run_in(&*self.parameters()?, ends, shapes, &mut progress)
+    }
+
+    /// Runs the fastest plan that fits, and smaller ones for as long as the memory turns out not to be there.
+    fn run_in(
+        &self,
+        parameters: &Parameters,
+        ends: &mut Ends,
+        shapes: [[usize; 4]; 2],
+        progress: &mut Option<Callback>,
+    ) -> Result<Report> {
+        let mut ceiling = usize::MAX;
+        loop {
+            let available = self.device.available()?;
+            let room = available.bytes.min(ceiling);
+            let fit = self.fit(parameters, ends, shapes, room)?;
+            let peak = fit.plan.peak_bytes();
+            // The smallest plan is tried even if it seems too large: drivers under-report, and some allocators spill.
+            let outcome = self.device.run(&fit.plan, |device| {
+                let seconds = fit.schedule.seconds() * shapes[0][0].div_ceil(fit.schedule.images) as f64;
+                let pace = progress.as_mut().map(|callback| Pace::start(&mut **callback, seconds)).transpose()?;
+                self.job(device, parameters, Port::new(ends, shapes, false), &fit.schedule, pace)?;
+                Ok(device.memory().reserved)
+            });
+            match outcome {
+                Err(Error::Runtime(roctane::Error::OutOfMemory { available: left, limit, .. })) if peak > room => {
+                    return Err(self.no_room(&fit, left.min(available.bytes), limit));
+                }
+                Err(Error::Runtime(error)) if error.is_out_of_memory() => {
+                    tracing::warn!("{error}; trying a smaller plan");
+                    ceiling = peak / 4 * 3;
+                }
+                reserved => return self.report(&fit, parameters.dtype, available, reserved?),
+            }
+        }
+    }
+
+    fn job(
+        &self,
+        device: &Device,
+        parameters: &Parameters,
+        port: Port,
+        schedule: &Schedule,
+        pace: Option<Pace>,
+    ) -> Result<()> {
+        let geometry = &self.geometry(port.input_shape);
+        Job { device, geometry, parameters, input_range: self.half.network.input, port, pace }.run(schedule)
+    }
+
+    fn geometry(&self, [_, _, height, width]: [usize; 4]) -> Geometry<'_> {
+        Geometry::new(&self.steps, [height, width])
+    }
+
+    fn fit(&self, parameters: &Parameters, ends: &mut Ends, shapes: [[usize; 4]; 2], room: usize) -> Result<Arc<Fit>> {
+        let ([input_shape, output_shape], dtype) = (shapes, parameters.dtype);
+        let (on_host, scalings) = match ends {
+            Ends::Host { .. } => (true, 0),
+            Ends::Device { scalings, .. } => (false, scalings.len()),
+        };
+        let task = Task { input_shape, output_shape, dtype, on_host, scalings };
+        let mut plans = lock(&self.plans);
+        let known = plans.iter().position(|known| known.serves(task, room)).and_then(|index| plans.remove(index));
+        let entry = match known {
+            Some(known) => known,
+            None => {
+                let speed = Speed::of(self.device.chip(), self.device.matrix_path(dtype)?);
+                let (geometry, element_bytes) = (self.geometry(input_shape), dtype.size());
+                let problem = Problem { geometry, images: 1, element_bytes, on_host, speed, slack: 1.0 };
+                let fit = fit::fit(&problem, input_shape[0], room, |schedule| {
+                    self.device
+                        .plan(|device| self.job(device, parameters, Port::new(ends, shapes, true), schedule, None))
+                })?;
+                tracing::debug!(room, plan = ?fit.plan, tiles = fit.schedule.tiles(), "chose a plan");
+                Remembered { task, room, fit: Arc::new(fit) }
+            }
+        };
+        let fit = Arc::clone(&entry.fit);
+        plans.push_front(entry);
+        plans.truncate(REMEMBERED_PLANS);
+        Ok(fit)
+    }
+
+    /// What the device holds besides the plan counts against a budget too.
+    fn no_room(&self, smallest: &Fit, left: usize, limit: MemoryLimit) -> Error {
+        let memory = self.device.memory();
+        let held = match memory.budget {
+            Some(budget) if limit == MemoryLimit::Budget => {
+                self.device.available().map_or(memory.in_use, |room| budget.saturating_sub(room.bytes))
+            }
+            _ => memory.in_use,
+        };
+        let held = held / roctane::ALIGNMENT * roctane::ALIGNMENT;
+        let available = memory.budget.filter(|_| limit == MemoryLimit::Budget).unwrap_or(held + left);
+        Error::NoRoom { least: held + smallest.plan.peak_bytes(), available, limit }
+    }
+
+    fn report(&self, fit: &Fit, dtype: DType, available: Available, peak_bytes: usize) -> Result<Report> {
+        Ok(Report::new(&fit.plan, fit.schedule.tiles(), dtype, self.device.matrix_path(dtype)?, available, peak_bytes))
+    }
+}
+
+/// The shape of a caller's tensor, which messages call `what`.
+pub(crate) fn tensor_shape(what: &str, tensor: &Tensor) -> Result<[usize; 4]> {
+    let refuse = |problem| Err(Error::Input(format!("the {what} is {tensor:?}, but {problem}")));
+    match *tensor.shape() {
+        _ if !matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16 | DType::F64) => {
+            refuse("it must be of f32, f16, bf16 or f64")
+        }
+        _ if tensor.is_empty() => refuse("no axis may be empty"),
+        [batch, channels, height, width] => Ok([batch, channels, height, width]),
+        [_, _, _, _, _] => refuse("video VAEs are not supported"),
+        _ => refuse("it needs batch, channels, height and width"),
+    }
+}

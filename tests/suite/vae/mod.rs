@@ -1,0 +1,101 @@
+//! Decoding, encoding and tiling, and what those tests share.
+
+mod decoding;
+mod encoding;
+
+use std::path::Path;
+
+use roctane::{DType, Device};
+use roctane_vae::{Decoder, Encoder, Image, Latent, LatentRange, Model, Options, Precision};
+use serde_json::Value;
+
+use crate::support::{self, relative_error};
+
+fn tolerance(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => 1e-2,
+        DType::BF16 => 5e-2,
+        _ => 1e-4,
+    }
+}
+
+#[track_caller]
+fn assert_within(actual: &[f32], expected: &[f32], dtype: DType) {
+    let error = relative_error(actual, expected);
+    assert!(error <= tolerance(dtype), "the error is {error:.2e} in {dtype}");
+}
+
+/// The entry of a list of cases.
+fn entry(list: &Path, name: &str) -> Value {
+    let cases: Vec<Value> = serde_json::from_slice(&std::fs::read(list).unwrap()).unwrap();
+    cases.into_iter().find(|case| case["name"] == name).unwrap()
+}
+
+/// A model, a latent and the image that another implementation made of them.
+struct Case {
+    model: Model,
+    latent: Latent,
+    expected: Image,
+}
+
+impl Case {
+    fn named(name: &str) -> Self {
+        Self::listed(&support::data("cases.json"), name)
+    }
+
+    fn listed(list: &Path, name: &str) -> Self {
+        let case = entry(list, name);
+        let path = |key: &str| list.with_file_name(case[key].as_str().unwrap());
+        let range = if case["flags"][0] == "--scaled" { LatentRange::Sampler } else { LatentRange::Vae };
+        Self {
+            model: Model::open(path("model")).unwrap(),
+            latent: Latent::read(path("latent"), range).unwrap(),
+            expected: Image::read(path("expected")).unwrap(),
+        }
+    }
+
+    fn decoder(&self, device: &Device, precision: Precision) -> Decoder {
+        Decoder::load(device, &self.model, Options::new().precision(precision)).unwrap()
+    }
+
+    /// Decodes, and checks the image.
+    #[track_caller]
+    fn check(&self, decoder: &Decoder) -> roctane_vae::Report {
+        let (image, report) = decoder.decode(&self.latent).unwrap();
+        assert_eq!(image.shape(), self.expected.shape());
+        assert_within(image.values(), self.expected.values(), report.dtype);
+        report
+    }
+}
+
+/// A model, an image and the latent that diffusers made of them.
+struct EncodeCase {
+    model: Model,
+    image: Image,
+    expected: Latent,
+}
+
+impl EncodeCase {
+    fn named(name: &str) -> Self {
+        let case = entry(&support::data("encode-cases.json"), name);
+        let path = |key: &str| support::data(case[key].as_str().unwrap());
+        Self {
+            model: Model::open(path("model")).unwrap(),
+            image: Image::read(path("image")).unwrap(),
+            expected: Latent::read(path("expected"), LatentRange::Vae).unwrap(),
+        }
+    }
+
+    fn encoder(&self, device: &Device, precision: Precision) -> Encoder {
+        Encoder::load(device, &self.model, Options::new().precision(precision)).unwrap()
+    }
+
+    /// Encodes, and checks the latent.
+    #[track_caller]
+    fn check(&self, encoder: &Encoder) -> roctane_vae::Report {
+        let (latent, report) = encoder.encode(&self.image).unwrap();
+        assert_eq!((latent.shape(), latent.range()), (self.expected.shape(), LatentRange::Vae));
+        assert_within(latent.values(), self.expected.values(), report.dtype);
+        report
+    }
+}
