@@ -87,6 +87,9 @@ pub struct KernelCounts {
     pub launches: u64,
     /// Matrix builtins executed, once a wave. A launch adds to this only when something has waited for it.
     pub matrix_ops: u64,
+    /// Launches with an argument in fine-grained memory, which many chips do not cache: managed memory not advised to
+    /// be coarse-grained, or pinned memory allocated without `hipHostMallocNonCoherent`.
+    pub uncached_launches: u64,
 }
 
 /// Copies queued in one direction.

@@ -42,7 +42,9 @@ pub unsafe extern "C" fn hipHostMalloc(pointer: *mut *mut c_void, bytes: usize, 
         if flags & coherence == coherence {
             return misuse(hipErrorInvalidValue, "memory can't be both coherent and non-coherent");
         }
-        allocate(state, pointer, Kind::Pinned, bytes)
+        allocate(state, pointer, Kind::Pinned, bytes)?;
+        state.memory.set_fine_grained((*pointer).addr(), bytes, flags & hipHostMallocNonCoherent == 0);
+        Ok(())
     })
 }
 
@@ -76,7 +78,11 @@ pub unsafe extern "C" fn hipMemAdvise(
         if !matches!(advice, 1..=6 | 100 | 101) {
             return misuse(hipErrorInvalidValue, format!("{advice} is no advice"));
         }
-        check_hint(state, pointer, bytes, device)
+        check_hint(state, pointer, bytes, device)?;
+        if advice >= hipMemAdviseSetCoarseGrain {
+            state.memory.set_fine_grained(pointer.addr(), bytes, advice != hipMemAdviseSetCoarseGrain);
+        }
+        Ok(())
     })
 }
 

@@ -87,11 +87,14 @@ pub unsafe extern "C" fn hipModuleLaunchKernel(
         let arguments = gather(&kernel, parameters, extra)
             .or_else(|why| misuse(hipErrorInvalidValue, format!("kernel {name}: {why}")))?;
         let uses = pointed_to(state, &name, &arguments, device)?;
+        let uncached = uses.iter().any(|region| state.memory.is_fine_grained(region));
         let spec = &state.devices[device].spec;
         let (wave_size, foreign_matrix_layout) = (spec.wave_size, spec.foreign_matrix_layout);
         let launch = Launch { kernel, arguments, grid, block, wave_size, foreign_matrix_layout };
         state.submit(stream, Work::Launch { uses, launch })?;
-        state.counts.kernels.entry(name).or_default().launches += 1;
+        let counts = state.counts.kernels.entry(name).or_default();
+        counts.launches += 1;
+        counts.uncached_launches += u64::from(uncached);
         Ok(())
     })
 }

@@ -35,6 +35,7 @@ struct Allocation {
     region: Region,
     block: NonNull<u8>,
     layout: Layout,
+    fine_grained: bool,
 }
 
 // SAFETY: it owns its block.
@@ -49,7 +50,8 @@ impl Allocation {
         // SAFETY: the block has that size.
         unsafe { block.write_bytes(POISON, layout.size()) };
         let start = block.as_ptr().expose_provenance() + alignment;
-        Some(Self { region: Region { start, bytes, kind, id: new_handle() }, block, layout })
+        let fine_grained = !matches!(kind, Kind::Device(_));
+        Some(Self { region: Region { start, bytes, kind, id: new_handle() }, block, layout, fine_grained })
     }
 
     /// Repairs the margins, and says whether they needed it.
@@ -90,6 +92,17 @@ impl Memory {
         self.region_at(region.start) == Some(*region)
     }
 
+    pub fn is_fine_grained(&self, region: &Region) -> bool {
+        self.live.get(&region.start).is_some_and(|held| held.fine_grained)
+    }
+
+    /// Sets the coherence of the allocation that is exactly this range. Advice on a part of one changes nothing.
+    pub fn set_fine_grained(&mut self, start: usize, bytes: usize, fine_grained: bool) {
+        if let Some(held) = self.live.get_mut(&start).filter(|held| held.region.bytes == bytes) {
+            held.fine_grained = fine_grained;
+        }
+    }
+
     /// Whether an allocation began at `address` lately, and none is there now.
     pub fn was_freed(&self, address: usize) -> bool {
         self.freed.contains(&address) && self.region_at(address).is_none()
@@ -113,7 +126,9 @@ impl State {
                 Some(self.devices[device].spec.memory - self.counts.memory_by_device[device].live)
             }
             Kind::Pinned => self.pinned_limit.map(|limit| limit - self.counts.pinned_memory.live),
-            Kind::Device(_) | Kind::Managed => None,
+            // HIP bounds each managed allocation by the first device's memory, but not their sum.
+            Kind::Managed => Some(self.devices[0].spec.memory),
+            Kind::Device(_) => None,
         };
         let fits = room.is_none_or(|room| bytes <= room);
         let Some(allocation) = fits.then(|| Allocation::new(kind, bytes)).flatten() else {

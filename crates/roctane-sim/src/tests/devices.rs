@@ -1,7 +1,5 @@
 use super::*;
 
-const EMPTY: &str = r#"extern "C" __global__ void empty(void*) {}"#;
-
 fn two_devices(peer_access: bool) -> Rig {
     Rig::on(Machine::builder().device(spec("gfx1100")).device(spec("gfx1100")).peer_access(peer_access).build())
 }

@@ -29,6 +29,53 @@ fn limits_are_kept_to_the_byte_and_peaks_are_counted() {
 }
 
 #[test]
+fn managed_allocations_may_together_pass_the_devices_memory_but_none_alone() {
+    let (rig, mut pointer) = (Rig::new("gfx90a,memory=1000"), null_mut());
+    let statuses = [1000, 1000, 1001].map(|bytes| status!(rig.hipMallocManaged(&mut pointer, bytes, 1)));
+    assert_eq!(statuses, [hipSuccess, hipSuccess, hipErrorOutOfMemory]);
+}
+
+#[test]
+fn launches_on_memory_that_is_coherent_with_the_host_are_counted() {
+    let rig = Rig::new("gfx1100");
+    let kernel = rig.kernel(EMPTY, "empty");
+    let is_uncached = |memory: Pointer| {
+        let before = rig.machine.counts().kernel("empty").uncached_launches;
+        assert_eq!(rig.run(kernel, 1, 1, memory), hipSuccess);
+        rig.machine.counts().kernel("empty").uncached_launches > before
+    };
+    let managed = get!(rig.hipMallocManaged(8, 1));
+    assert!(is_uncached(managed) && is_uncached(get!(rig.hipHostMalloc(8, 0))));
+    ok!(rig.hipMemAdvise(managed, 8, hipMemAdviseSetCoarseGrain, 0));
+    let cached = [managed, get!(rig.hipMalloc(8)), get!(rig.hipHostMalloc(8, hipHostMallocNonCoherent))];
+    assert_eq!(cached.map(is_uncached), [false; 3]);
+}
+
+#[test]
+fn arguments_that_hip_would_refuse_or_misread_are_caught() {
+    let (rig, mut pointer) = (Rig::new("gfx1100"), null_mut());
+    let (managed, kernel): (Pointer, _) = (get!(rig.hipMallocManaged(8, 1)), rig.kernel(EMPTY, "empty"));
+    rig.assert_caught(status!(rig.hipInit(1)), "flags 0x1 are not valid");
+    rig.assert_caught(status!(rig.hipStreamCreateWithFlags(&mut null_mut(), 2)), "flags 0x2 are not valid");
+    rig.assert_caught(status!(rig.hipStreamDestroy(null_mut())), "null stream");
+    rig.assert_caught(status!(rig.hipMallocManaged(&mut pointer, 0, 1)), "a size above 0");
+    rig.assert_caught(status!(rig.hipMallocManaged(&mut pointer, 8, 0)), "hipMemAttachGlobal");
+    let both = hipHostMallocCoherent | hipHostMallocNonCoherent;
+    rig.assert_caught(status!(rig.hipHostMalloc(&mut pointer, 8, both)), "both coherent and non-coherent");
+    rig.assert_caught(status!(rig.hipMemAdvise(managed, 8, 7, 0)), "7 is no advice");
+    rig.assert_caught(status!(rig.hipMemAdvise(managed, 0, hipMemAdviseSetCoarseGrain, 0)), "range is empty");
+    rig.assert_caught(status!(rig.hipDeviceGetAttribute(&mut 0, 9999, 0)), "not simulated");
+    rig.assert_caught(status!(rig.hipModuleGetFunction(&mut null_mut(), rig.module(EMPTY), null())), "name is null");
+    let launch = |lds, parameters, extra| {
+        status!(rig.hipModuleLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, lds, null_mut(), parameters, extra))
+    };
+    let mut nulls = [null_mut(); 5];
+    rig.assert_caught(launch(4, null_mut(), null_mut()), "dynamic LDS");
+    rig.assert_caught(launch(0, nulls.as_mut_ptr(), null_mut()), "a pointer to its arguments is null");
+    rig.assert_caught(launch(0, null_mut(), nulls.as_mut_ptr()), "`extra` must be");
+}
+
+#[test]
 fn a_device_can_mislead_about_its_memory() {
     let small = || spec("gfx1151,memory=1000");
     let reports = [MemoryReport::Total(10), MemoryReport::Fails].map(|report| small().memory_report(report));

@@ -19,6 +19,8 @@ use crate::{DeviceSpec, Machine};
 
 type Pointer = *mut c_void;
 
+const EMPTY: &str = r#"extern "C" __global__ void empty(void*) {}"#;
+
 /// Calls HIP and returns its status.
 macro_rules! status {
     ($rig:ident.$name:ident($($argument:expr),*)) => { unsafe { $rig.hip.$name($($argument),*) } };

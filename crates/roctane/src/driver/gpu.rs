@@ -273,7 +273,7 @@ impl Drop for Event {
 pub(crate) struct Module {
     gpu: Arc<Gpu>,
     handle: Handle,
-    /// HIP keeps pointers into the image that it was given, and reads it when a kernel is first used.
+    /// HIP keeps a pointer to the image that it was given, and promises no copy.
     _code: Vec<u8>,
 }
 

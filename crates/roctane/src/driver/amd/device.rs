@@ -73,6 +73,17 @@ impl Driver for AmdDevice {
                 }
             }
         }?;
+        if start.is_null() {
+            return Err(Failure::null("an allocation"));
+        }
+        if kind == MemoryKind::Managed {
+            // Managed memory starts out coherent with the host, which many chips achieve by not caching it. It works
+            // either way, and a system with no HMM takes no advice.
+            // SAFETY: the range was allocated above.
+            let advice =
+                unsafe { hip!(self.hip(), hipMemAdvise(start, bytes, hipMemAdviseSetCoarseGrain, self.index)) };
+            advice.unwrap_or_else(|failure| tracing::debug!(%failure, "managed memory stays fine-grained"));
+        }
         Ok(start.expose_provenance() as u64)
     }
 
