@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fmt, io};
 
 use super::header::{self, Header, WeightInfo};
@@ -17,7 +18,7 @@ pub struct WeightFile {
 
 enum Bytes {
     File(File),
-    Memory(Box<dyn AsRef<[u8]> + Send + Sync>),
+    Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
 }
 
 impl WeightFile {
@@ -38,8 +39,13 @@ impl WeightFile {
     ///
     /// `name` stands for it in messages. The driver is never given this memory, only pinned copies of it.
     pub fn from_memory(name: impl Into<PathBuf>, bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
-        let len = bytes.as_ref().len() as u64;
-        Self::new(name.into(), Bytes::Memory(Box::new(bytes)), len)
+        Self::from_shared(name, Arc::new(bytes))
+    }
+
+    /// As [`from_memory`](Self::from_memory), for a caller who keeps the mapping.
+    pub fn from_shared(name: impl Into<PathBuf>, bytes: Arc<dyn AsRef<[u8]> + Send + Sync>) -> Result<Self> {
+        let len = (*bytes).as_ref().len() as u64;
+        Self::new(name.into(), Bytes::Memory(bytes), len)
     }
 
     fn new(path: PathBuf, bytes: Bytes, len: u64) -> Result<Self> {

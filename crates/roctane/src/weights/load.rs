@@ -1,10 +1,12 @@
 //! The loader: from a file to tensors on a device.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use super::layout::{Slab, pack};
 use crate::memory::Buffer;
 use crate::size::MIB;
+use crate::tensor::byte_len;
 use crate::{DType, Device, Result, Tensor, WeightFile, WeightInfo};
 
 /// The most that is on the device in the file's type at one time, waiting to be converted.
@@ -52,6 +54,13 @@ struct Wanted<'a> {
     dtype: DType,
 }
 
+/// Slabs, the buffer of each, and their tensors in the order in which they were wanted.
+struct Placed {
+    slabs: Vec<Slab>,
+    buffers: Vec<Arc<Buffer>>,
+    tensors: Vec<Tensor>,
+}
+
 impl Device {
     /// Loads the named tensors, and reads no others. They count as weights: see [`for_weights`](Self::for_weights).
     ///
@@ -96,40 +105,51 @@ impl Device {
             let bytes = bytes_of(batch);
             // What was sent includes padding, so it can be a little more than what was read.
             let mut progress = |sent: usize| report(LoadProgress { done: before + sent.min(bytes), total });
-            for (index, tensor) in self.load_as_stored(file, batch, &mut progress)? {
-                let tensor = self.cast(&tensor, options.dtype.unwrap_or(tensor.dtype()))?;
-                tensors.insert(batch[index].name.clone(), tensor);
+            let mut loaded = self.load_as_stored(file, batch, &mut progress)?;
+            if let Some(dtype) = options.dtype.filter(|&dtype| batch.iter().any(|tensor| tensor.dtype != dtype)) {
+                let targets = self.place(batch, |_| dtype)?.tensors;
+                loaded.iter().zip(&targets).try_for_each(|(stored, target)| self.copy(stored, target))?;
+                loaded = targets;
             }
+            tensors.extend(batch.iter().map(|tensor| tensor.name.clone()).zip(loaded));
             before += bytes;
         }
         report(LoadProgress { done: total, total });
         Ok(tensors)
     }
 
-    /// Each tensor comes with its index in `wanted`, slab by slab.
     fn load_as_stored(
         &self,
         file: &WeightFile,
         wanted: &[Wanted<'_>],
         progress: &mut dyn FnMut(usize),
-    ) -> Result<Vec<(usize, Tensor)>> {
-        let slabs = pack(&wanted.iter().map(|tensor| tensor.info.byte_len()).collect::<Vec<_>>());
-        let buffers = slabs.iter().map(|slab| self.alloc(slab.len)).collect::<Result<Vec<_>>>()?;
+    ) -> Result<Vec<Tensor>> {
+        let Placed { slabs, buffers, tensors } = self.place(wanted, |tensor| tensor.dtype)?;
+        if self.skips_work()? {
+            return Ok(tensors);
+        }
         let targets = buffers.iter().map(|buffer| buffer.span(0, buffer.len())).collect::<Result<Vec<_>>>()?;
         let untouched = buffers.iter().all(|buffer| buffer.is_untouched());
         let fill = |slab: usize, offset: usize, out: &mut [u8]| read_window(file, wanted, &slabs[slab], offset, out);
         // SAFETY: `buffers` outlives the call.
         unsafe { self.context.transfers.upload_large(&targets, untouched, &fill, progress) }?;
+        Ok(tensors)
+    }
 
-        let mut tensors = Vec::with_capacity(wanted.len());
+    /// Allocates uninitialised tensors of the wanted shapes, packed into slabs.
+    fn place(&self, wanted: &[Wanted<'_>], dtype: impl Fn(&Wanted<'_>) -> DType) -> Result<Placed> {
+        let sizes = wanted.iter().map(|tensor| byte_len(tensor.info.shape(), dtype(tensor)));
+        let sizes = sizes.collect::<Result<Vec<_>>>()?;
+        let slabs = pack(&sizes);
+        let buffers = slabs.iter().map(|slab| self.alloc(slab.len)).collect::<Result<Vec<_>>>()?;
+        let mut tensors = BTreeMap::new();
         for (slab, buffer) in slabs.iter().zip(&buffers) {
             for &(index, offset) in &slab.members {
-                let Wanted { info, dtype, .. } = wanted[index];
-                let part = Buffer::slice(buffer, offset, info.byte_len())?;
-                tensors.push((index, Tensor::from_buffer(part, info.shape(), dtype)));
+                let (part, tensor) = (Buffer::slice(buffer, offset, sizes[index])?, &wanted[index]);
+                tensors.insert(index, Tensor::from_buffer(part, tensor.info.shape(), dtype(tensor)));
             }
         }
-        Ok(tensors)
+        Ok(Placed { slabs, buffers, tensors: tensors.into_values().collect() })
     }
 }
 
@@ -168,4 +188,23 @@ fn read_window(file: &WeightFile, wanted: &[Wanted<'_>], slab: &Slab, offset: us
         file.read_at(info.range.start + (from - at) as u64, &mut out[from - offset..to - offset])?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ALIGNMENT, DeviceOptions};
+
+    #[test]
+    fn tensors_that_share_an_upload_have_aligned_addresses() {
+        let header = br#"{"a":{"dtype":"U8","shape":[3],"data_offsets":[0,3]},
+            "b":{"dtype":"F16","shape":[1],"data_offsets":[3,5]},"c":{"dtype":"F32","shape":[1],"data_offsets":[5,9]}}"#;
+        let bytes = [&(header.len() as u64).to_le_bytes()[..], header, &[0; 9]].concat();
+        let file = WeightFile::from_memory("odd", bytes).unwrap();
+        let device = Device::open(DeviceOptions::new().device("sim:gfx1100".parse().unwrap())).unwrap();
+        let loaded = device.load_weights(&file, file.names(), LoadOptions::new()).unwrap();
+        let first = loaded["a"].address();
+        assert!(first.is_multiple_of(ALIGNMENT as u64));
+        assert_eq!(["b", "c"].map(|name| loaded[name].address() - first), [256, 512]);
+    }
 }
