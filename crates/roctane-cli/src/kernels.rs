@@ -17,12 +17,16 @@ pub struct Args {
     /// The folder for the code objects, one .co file a program
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+
+    /// Compile only the programs whose names contain this, such as conv
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
 }
 
 pub fn run(args: Args, options: DeviceOptions) -> Result {
     let unwritable = |error| format!("cannot write to {}: {error}", args.out.display());
     staging(&args.out).map_err(unwritable)?;
-    let objects = roctane::compile_kernels(&args.arch, options)?;
+    let objects = roctane::compile_kernels(&args.arch, args.only.as_deref().unwrap_or_default(), options)?;
     write(&objects, &args.out).map_err(unwritable)?;
     terminal::say(format_args!("wrote {} code objects for {} to {}", objects.len(), args.arch, args.out.display()));
     Ok(())

@@ -7,7 +7,7 @@ use super::builder::Builder;
 use crate::driver::{Compiler, amd};
 use crate::ops::programs;
 use crate::sync::{cores, lock, share};
-use crate::{Chip, DeviceOptions, Result, Vendor};
+use crate::{Chip, DeviceOptions, Error, Result, Vendor};
 
 /// One compiled kernel program.
 #[derive(Debug, Clone)]
@@ -19,13 +19,19 @@ pub struct CodeObject {
     pub bytes: Vec<u8>,
 }
 
-/// Compiles every kernel for an architecture such as `gfx1100`, and sorts them by name.
+/// Compiles the kernels for an architecture such as `gfx1100`, and sorts them by name. It takes those whose names
+/// contain `only`, and so all of them if that is empty.
 ///
 /// It needs the vendor's compiler, but no GPU. Of the options, only the cache folder and the ROCm path matter. A
-/// device of that architecture that uses the same cache folder will compile nothing.
-pub fn compile_kernels(arch: &str, options: DeviceOptions) -> Result<Vec<CodeObject>> {
+/// device of that architecture that uses the same cache folder will not compile them again.
+pub fn compile_kernels(arch: &str, only: &str, options: DeviceOptions) -> Result<Vec<CodeObject>> {
     let chip = Chip::from_arch(arch)?;
-    compile_programs(&chip, &programs(&chip), options)
+    let mut programs = programs(&chip);
+    programs.retain(|program| program.file_stem().contains(only));
+    if programs.is_empty() {
+        return Err(Error::option("part of a program's name", only, "give one such as conv, gemm or DTYPE=1"));
+    }
+    compile_programs(&chip, &programs, options)
 }
 
 pub(crate) fn compile_programs(chip: &Chip, programs: &[Program], options: DeviceOptions) -> Result<Vec<CodeObject>> {
@@ -50,7 +56,7 @@ fn compiler(vendor: Vendor, options: &DeviceOptions) -> Result<Box<dyn Compiler>
         #[cfg(feature = "cuda")]
         Vendor::Nvidia => Ok(Box::new(crate::driver::nvidia::NvidiaCompiler::load()?)),
         #[cfg(not(feature = "cuda"))]
-        Vendor::Nvidia => Err(crate::Error::NoCompiler {
+        Vendor::Nvidia => Err(Error::NoCompiler {
             cause: "this build cannot compile for NVIDIA GPUs".into(),
             remedy: "turn on roctane's `cuda` feature".into(),
         }),

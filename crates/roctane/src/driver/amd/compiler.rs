@@ -132,11 +132,13 @@ mod comgr {
     const COMPONENT: Component =
         Component::new("comgr", &["libamd_comgr.so.3", "libamd_comgr.so.2", "libamd_comgr.so*"], &["amd_comgr*.dll"]);
 
+    type amd_comgr_status_t = c_int;
+
     roctane_hip_sys::function_table! {
         pub struct Comgr, signatures in signatures;
 
-        fn amd_comgr_get_isa_count(count: *mut usize) -> c_int;
-        fn amd_comgr_get_isa_name(index: usize, name: *mut *const c_char) -> c_int;
+        fn amd_comgr_get_isa_count(count: *mut usize) -> amd_comgr_status_t;
+        fn amd_comgr_get_isa_name(index: usize, name: *mut *const c_char) -> amd_comgr_status_t;
     }
 
     pub fn targets(hiprtc: &Path) -> Option<Vec<String>> {
