@@ -1,5 +1,9 @@
 //! The test suite of the runtime and the VAE crate: one binary, one module a topic.
 
+mod devices;
+mod faults;
+mod loading;
+mod memory;
 mod ops;
 mod support;
 mod transfer;

@@ -3,10 +3,7 @@
 use roctane::{DType, Device, Error, Tensor};
 use roctane_sim::Machine;
 
-use crate::support::{self, Seeded};
-
-const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
+use crate::support::{self, KIB, MIB, Seeded};
 
 fn upload(device: &Device, bytes: &[u8]) -> Tensor {
     device.tensor_from_slice(bytes, &[bytes.len()]).unwrap()

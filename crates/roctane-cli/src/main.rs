@@ -5,6 +5,7 @@ mod bench;
 mod completions;
 mod decode;
 mod demo;
+mod doctor;
 mod encode;
 mod kernels;
 mod summary;
@@ -38,6 +39,8 @@ enum Command {
     Decode(decode::Args),
     /// Encode an image to a latent
     Encode(encode::Args),
+    /// Report what was found and chosen, and test the device
+    Doctor(doctor::Args),
     /// Measure this machine
     Bench(bench::Args),
     /// Compile every kernel for an AMD architecture; needs no GPU
@@ -63,6 +66,7 @@ fn run(Cli { device, command }: Cli) -> Result {
         Command::Demo(args) => demo::run(args, device),
         Command::Decode(args) => decode::run(args, options),
         Command::Encode(args) => encode::run(args, options),
+        Command::Doctor(args) => doctor::run(args, options),
         Command::Bench(args) => bench::run(args, options),
         Command::Kernels(args) => kernels::run(args, options),
         Command::Completions(args) => completions::run(args),

@@ -35,6 +35,11 @@ impl Library {
         first_usable(component, &search::places(prefix, &System), table)
     }
 
+    /// The places that [`find`](Self::find) tries, in order and in words.
+    pub fn places(prefix: Option<&Path>) -> Vec<String> {
+        search::places(prefix, &System).iter().map(Place::describe).collect()
+    }
+
     /// As [`find`](Self::find), but only in the install that `hip` came from.
     pub fn beside<T>(
         component: &Component,

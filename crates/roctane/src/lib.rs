@@ -17,7 +17,7 @@ mod weights;
 
 pub use chip::{Chip, Vendor};
 pub use compile::{CodeObject, compile_kernels};
-pub use device::{Device, DeviceOptions, Selector};
+pub use device::{Decision, Device, DeviceOptions, Selector};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};

@@ -6,6 +6,7 @@
 #![allow(dead_code)]
 
 mod values;
+mod weights;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -14,6 +15,10 @@ use roctane::{Device, DeviceOptions, Selector};
 use roctane_sim::Machine;
 #[allow(unused_imports)]
 pub use values::{Seeded, property_config, relative_error};
+pub use weights::{f32_bytes, unpadded_file};
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
 
 /// The root of the repository that the tests run in, which need not be the one that they were built in.
 pub fn root() -> PathBuf {

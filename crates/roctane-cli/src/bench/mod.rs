@@ -4,7 +4,7 @@ mod conv;
 mod decode;
 mod sample_file;
 mod seeded;
-mod timing;
+pub mod timing;
 mod transfer;
 
 use clap::{Parser, Subcommand};

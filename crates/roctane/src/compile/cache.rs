@@ -48,6 +48,10 @@ impl DiskCache {
         Self { folder: root.map(|root| root.join(FOLDER)) }
     }
 
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+
     /// The entry's code, from the disk or else from `compile`. Of all who ask at once, one compiles.
     pub fn get_or_compile(&self, key: &Key, compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
         let Some(folder) = &self.folder else { return compile() };

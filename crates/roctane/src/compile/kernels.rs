@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Program;
 use super::builder::Builder;
+use super::cache::DiskCache;
 use crate::driver::{Gpu, Handle, Module};
 use crate::sync::{cores, lock, share};
-use crate::{Chip, Result};
+use crate::{Chip, Decision, Result};
 
 pub(crate) struct Kernels {
     gpu: Arc<Gpu>,
@@ -38,6 +39,14 @@ impl Kernels {
 
     pub fn compilations(&self) -> usize {
         self.builder.get().map_or(0, Builder::compilations)
+    }
+
+    pub fn decision(&self) -> Decision {
+        const SUBJECT: &str = "kernel cache";
+        match DiskCache::new(self.cache_dir.as_deref()).folder().map(|folder| folder.display()) {
+            Some(folder) => Decision::unless_set(self.cache_dir.is_some(), SUBJECT, folder, "it is the user's cache"),
+            None => Decision::new(SUBJECT, "none", "the user has no cache folder; set ROCTANE_CACHE_DIR"),
+        }
     }
 
     /// A handle that lives as long as `self`. The program is compiled and loaded on first use.

@@ -51,7 +51,6 @@ pub(super) fn choose<L>(
     survey: impl Fn(Vendor) -> Result<(Vec<Chip>, L), Absence>,
     clues: impl Fn() -> Clues,
 ) -> Result<(Choice, L)> {
-    let none = || Absence::Devices("the driver lists none".into());
     let best_of = |vendor| survey(vendor).and_then(|(chips, library)| Ok((best(chips).ok_or_else(none)?, library)));
     let (vendor, index) = match *selector {
         Selector::Rocm(index) => (Vendor::Amd, index),
@@ -67,10 +66,9 @@ pub(super) fn choose<L>(
             });
         }
     };
-    let (chips, library) = survey(vendor).map_err(|absence| missing(vendor, absence, &clues()))?;
+    let (chips, library) = present(vendor, survey(vendor), &clues)?;
     match chips.get(index) {
         Some(chip) => Ok((Choice { index, chip: chip.clone(), reason: "it was asked for" }, library)),
-        None if chips.is_empty() => Err(missing(vendor, none(), &clues())),
         None => {
             let describe = |(index, chip): (usize, &Chip)| {
                 format!("{} ({chip}, {})", Selector::of(vendor, index), ByteSize(chip.memory_bytes))
@@ -80,6 +78,20 @@ pub(super) fn choose<L>(
             Err(Error::NoSuchDevice { requested: format!("{selector}{hidden}"), found })
         }
     }
+}
+
+/// A survey that found a device, or else why it did not.
+pub(super) fn present<L>(
+    vendor: Vendor,
+    survey: Result<(Vec<Chip>, L), Absence>,
+    clues: impl Fn() -> Clues,
+) -> Result<(Vec<Chip>, L)> {
+    let found = survey.and_then(|found| if found.0.is_empty() { Err(none()) } else { Ok(found) });
+    found.map_err(|absence| missing(vendor, absence, &clues()))
+}
+
+fn none() -> Absence {
+    Absence::Devices("the driver lists none".into())
 }
 
 /// An integrated GPU often reports more memory than the card beside it, so being discrete counts first.

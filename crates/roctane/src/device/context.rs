@@ -18,6 +18,8 @@ pub(crate) struct Context {
     /// Never `auto`.
     pub selector: Selector,
     pub chip: Chip,
+    /// Why this GPU was chosen.
+    pub reason: &'static str,
     pub kernels: Kernels,
     pub matrix_checks: MatrixChecks,
     pub memory: Mutex<Memory>,
@@ -41,8 +43,13 @@ impl Context {
         let transfers = Transfers::new(&gpu, options)?;
         let memory = Mutex::new(Memory::new(&gpu, &transfers, &chip, options)?);
         let kernels = Kernels::new(&gpu, &chip, options.cache_dir.clone());
-        Ok(Self { selector, chip, kernels, matrix_checks: MatrixChecks::default(), memory, transfers, gpu })
+        Ok(Self { selector, chip, reason, kernels, matrix_checks: MatrixChecks::default(), memory, transfers, gpu })
     }
+}
+
+pub(super) fn list(vendor: Vendor, options: &DeviceOptions) -> Result<Vec<Chip>> {
+    let survey = Library::load(vendor, options.machine.as_ref(), options).and_then(Library::survey);
+    choice::present(vendor, survey, Clues::gather).map(|(chips, _)| chips)
 }
 
 /// The machine that a `sim:` selector describes.

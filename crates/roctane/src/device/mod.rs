@@ -3,6 +3,7 @@
 mod choice;
 mod context;
 mod copy;
+mod decisions;
 mod launch;
 mod options;
 mod selector;
@@ -13,6 +14,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use context::Context;
+pub use decisions::Decision;
 pub(crate) use options::CHUNK_SIZES;
 pub use options::DeviceOptions;
 pub use selector::Selector;
@@ -21,7 +23,7 @@ use crate::driver::Queue;
 use crate::memory::Buffer;
 use crate::plan::Role;
 use crate::sync::lock;
-use crate::{Available, Chip, Error, MemoryStats, Result, Tensor};
+use crate::{Available, Chip, Error, MemoryStats, Result, Tensor, Vendor};
 
 /// A handle to one GPU. It is cheap to clone, and the GPU stays open while a handle or a tensor is left.
 ///
@@ -57,6 +59,11 @@ impl Device {
     pub fn open(options: DeviceOptions) -> Result<Self> {
         let options = options.resolve(|name| std::env::var_os(name))?;
         Ok(Self { context: Arc::new(Context::open(&options)?), scope: Scope::default() })
+    }
+
+    /// One vendor's GPUs, in the order of `rocm:N` or `cuda:N`. If there is none, the error says why.
+    pub fn list(vendor: Vendor, options: &DeviceOptions) -> Result<Vec<Chip>> {
+        context::list(vendor, options)
     }
 
     /// What the GPU is.

@@ -16,6 +16,8 @@ mod heap;
 mod recent;
 mod stats;
 mod strategy;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -30,12 +32,13 @@ pub use strategy::AllocatorKind;
 
 use crate::driver::Gpu;
 use crate::transfer::Transfers;
-use crate::{Chip, DeviceOptions, Error, Result};
+use crate::{ByteSize, Chip, Decision, DeviceOptions, Error, Result};
 
 pub(crate) struct Memory {
     allocator: Box<dyn Allocator>,
     /// Decides what kind of memory holds the weights.
     strategy: AllocatorKind,
+    reason: &'static str,
     heap: Heap,
     recent: RecentlyFreed,
 }
@@ -54,11 +57,20 @@ impl Memory {
             (None, _) => Box::new(caching::Caching::new(strategy)),
         };
         tracing::debug!(allocator = allocator.name(), reason, "chose the allocator");
-        Ok(Self { allocator, strategy, heap, recent: RecentlyFreed::default() })
+        Ok(Self { allocator, strategy, reason, heap, recent: RecentlyFreed::default() })
     }
 
     pub fn allocator_name(&self) -> &str {
         self.allocator.name()
+    }
+
+    pub fn decisions(&self) -> [Decision; 2] {
+        let budget = self.heap.stats.budget;
+        let size = budget.map_or("none".into(), |bytes| ByteSize(bytes).to_string());
+        [
+            Decision::new("allocator", self.allocator.name(), self.reason),
+            Decision::unless_set(budget.is_some(), "memory budget", size, "jobs fit the memory that is free"),
+        ]
     }
 
     /// An aligned block of at least `len`, and the region that it lies in.

@@ -90,6 +90,14 @@ impl MatrixUnit {
 #[derive(Default)]
 pub(crate) struct MatrixChecks([OnceLock<MatrixUnit>; 2]);
 
+impl Chip {
+    /// The instructions that the architecture has for this type. [`Device::matrix_path`] gives those that work.
+    pub fn matrix_path(&self, dtype: DType) -> MatrixPath {
+        let is_half = matches!(dtype, DType::F16 | DType::BF16);
+        if is_half { MatrixUnit::of(self, dtype).path() } else { MatrixPath::Fma }
+    }
+}
+
 impl Device {
     /// The instructions that matrix kernels of this type run on.
     ///

@@ -22,7 +22,7 @@ use crate::device::CHUNK_SIZES;
 use crate::driver::{Gpu, Queue};
 use crate::size::{KIB, MIB};
 use crate::sync::{cores, lock};
-use crate::{DeviceOptions, MemoryKind, Result};
+use crate::{ByteSize, Decision, DeviceOptions, MemoryKind, Result};
 
 /// Two of these stay in a core's cache, and each copy is still long beside the driver call that queues it.
 const DEFAULT_CHUNK: usize = MIB;
@@ -60,18 +60,28 @@ pub(crate) struct Transfers {
     packer: Mutex<Packer>,
     /// Whether the packer may hold copies back. It spares every launch the lock.
     held_back: AtomicBool,
+    pub decisions: [Decision; 2],
 }
 
 impl Transfers {
     pub fn new(gpu: &Arc<Gpu>, options: &DeviceOptions) -> Result<Arc<Self>> {
         let chunk = options.transfer_chunk.unwrap_or(DEFAULT_CHUNK);
-        let transfers = Self {
-            gpu: Arc::clone(gpu),
-            pool: Pool::new(gpu, chunk, options.pinned_budget.unwrap_or(DEFAULT_PINNED))?,
-            threads: options.transfer_threads.unwrap_or_else(|| cores().min(MOST_THREADS)),
-            packer: Mutex::default(),
-            held_back: AtomicBool::new(false),
-        };
+        let budget = options.pinned_budget.unwrap_or(DEFAULT_PINNED);
+        let threads = options.transfer_threads.unwrap_or_else(|| cores().min(MOST_THREADS));
+        let pool = Pool::new(gpu, chunk, budget)?;
+        let staging = format!("up to {}, in chunks of {}", ByteSize(budget), ByteSize(pool.chunk_bytes()));
+        let is_sized = options.transfer_chunk.or(options.pinned_budget).is_some();
+        let decisions = [
+            Decision::unless_set(is_sized, "pinned memory", staging, "small chunks stay in a core's cache"),
+            Decision::unless_set(
+                options.transfer_threads.is_some(),
+                "transfer threads",
+                threads,
+                "one core cannot fill the link, so each of up to 16 gets one",
+            ),
+        ];
+        let (gpu, held_back) = (Arc::clone(gpu), AtomicBool::new(false));
+        let transfers = Self { gpu, pool, threads, packer: Mutex::default(), held_back, decisions };
         transfers.warm()?;
         Ok(Arc::new(transfers))
     }
