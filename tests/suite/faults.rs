@@ -54,7 +54,13 @@ fn whichever_driver_call_fails_the_result_is_right_or_an_error_and_nothing_leaks
         let outcome = Device::open(options.transfer_chunk(64 * KIB).transfer_threads(threads))
             .and_then(|device| job.run(&device).inspect_err(|_| job.run(&device).expect("one failure is survived")));
         if let Err(error) = &outcome {
-            let expected = matches!(error, Error::Driver { .. } | Error::NoGpu { .. } | Error::OutOfMemory { .. });
+            let expected = matches!(
+                error,
+                Error::Driver { .. }
+                    | Error::NoGpu { .. }
+                    | Error::OutOfMemory { .. }
+                    | Error::OutOfPinnedMemory { .. }
+            );
             assert!(expected, "call {nth}: {error}");
             errors += 1;
         }

@@ -119,12 +119,14 @@ impl Heap {
 
 /// The margin is for the driver's own rounding, for the kernels still to be loaded, and for the desktop.
 fn room_on_device(reported: Option<usize>, capacity: usize, held: usize, cached: usize) -> Available {
-    let (free, limit) = match reported {
-        Some(free) => (free, MemoryLimit::Driver),
-        None => (capacity.saturating_sub(held), MemoryLimit::Capacity),
+    let unheld = capacity.saturating_add(cached).saturating_sub(held);
+    let (room, limit) = match reported {
+        // The driver's figure leaves out managed pages that have not migrated yet.
+        Some(free) => (free.saturating_add(cached).min(unheld), MemoryLimit::Driver),
+        None => (unheld, MemoryLimit::Capacity),
     };
     let margin = (capacity / 32).min(256 * MIB);
-    Available { bytes: free.saturating_add(cached).saturating_sub(margin) / ALIGNMENT * ALIGNMENT, limit }
+    Available { bytes: room.saturating_sub(margin) / ALIGNMENT * ALIGNMENT, limit }
 }
 
 impl Drop for Heap {
