@@ -12,12 +12,15 @@ typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
 typedef long long i64;
 
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
-// The codes of `dtype_code` in the runtime's ops/launch.rs. The last four are only converted and filled.
+// The codes of `dtype_code` in the runtime's ops/launch.rs.
 #define F32 0
 #define F16 1
 #define BF16 2
@@ -25,6 +28,13 @@ struct bf16 { u16 bits; };
 #define U8 4
 #define F8E4M3 5
 #define F8E5M2 6
+#define I8 7
+#define U16 8
+#define I16 9
+#define U32 10
+#define I32 11
+#define U64 12
+#define I64 13
 
 struct f8e4m3 { u8 bits; };
 struct f8e5m2 { u8 bits; };
@@ -45,7 +55,14 @@ template <class Body> DEVICE void with_type(int code, Body body) {
     case F64: return body(double());
     case U8: return body(u8());
     case F8E4M3: return body(f8e4m3());
-    default: return body(f8e5m2());
+    case F8E5M2: return body(f8e5m2());
+    case I8: return body(i8());
+    case U16: return body(u16());
+    case I16: return body(i16());
+    case U32: return body(u32());
+    case I32: return body(i32());
+    case U64: return body(u64());
+    default: return body(i64());
   }
 }
 

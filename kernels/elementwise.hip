@@ -1,78 +1,210 @@
-// output = activation(affine(input) * scale + shift, plus or times other), from any type to any other.
-// Copies, casts, changes of layout, upsampling and a norm's last pass are all this.
+// output = function(a, b, c), where each operand is a tensor or a number.
 //
-// Layouts: any, broadcasts included. The runtime orders the dimensions by the output's strides and merges what it can.
-// Tile: a thread takes one element (or eight, in `elementwise_wide`, when every operand's innermost dimension is
-// consecutive and aligned).
+// The f32 class is two programs: arithmetic, which is all that a VAE needs and is quick to compile, and the functions
+// of the maths library. FUNCTIONS picks the second; the other classes have all of theirs in one.
+//
+// Layouts: any, broadcasts included. The runtime orders the axes by the output's strides and merges what it can.
+// Tile: a thread takes one element, or WIDE when each operand's innermost axis is aligned or broadcast.
 // Speed: bound by memory when wide, and by index arithmetic when not.
-#include "values.h"
+#include "walk.h"
 
-constexpr int THREADS = 256, MAX_RANK = 6;
+constexpr int WIDE = CLASS == SINGLE ? 8 : 4;
 
-// Mirrored by `ElementwiseArgs` in the runtime. Dimension 0 is the innermost, and counts threads.
-struct ElementwiseArgs {
-  void* output;
-  const void* input;
-  const void* other;    // optional; of the output's type
-  const float* scales;  // optional
-  const float* shifts;  // optional; laid out as the scales are
-  u64 count, first_block;
-  u64 sizes[MAX_RANK];
-  i64 strides[4][MAX_RANK];  // of output, input, other and the affine pair
-  int output_type, input_type;
-  int copies;  // the bits move as they are
-  int rank, multiplies, activation, rescales, unused;
-  float scale, shift;
+// The codes of `Unary`, `Binary` and `Function` in the runtime.
+enum Function {
+  NEG, ABS, SIGN, SQUARE, RECTIFY, IS_NAN, IS_INFINITE, BIT_NOT, FLOOR, CEIL, TRUNC, ROUND, ROUND_EVEN,
+  SWISH, HYPERBOLIC_TANGENT, RECIP, SQRT, RSQRT, EXP, EXPM1, LOG, LOG1P, SIGMOID, LOG_SIGMOID, GELU, GELU_TANH, ERF,
+  SIN, COS, TAN, ASIN, ACOS, ATAN, SINH, COSH, ASINH, ACOSH, ATANH,
+  ADD = 64, SUB, MUL, DIV, MIN, MAX, EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL,
+  REMAINDER, FMOD, POW, ATAN2, HYPOT, ELU, LEAKY_RELU, BIT_AND, BIT_OR, BIT_XOR, SHIFT_LEFT, SHIFT_RIGHT,
+  SAME = 128, MULTIPLY_ADD, SELECT, CLAMP,
 };
 
-template <class Index> DEVICE void locate(const ElementwiseArgs& args, Index index, i64 (&offsets)[4]) {
-  UNROLL for (int d = 0; d < MAX_RANK; d++)
-    if (d < args.rank) {
-      const Index outer = d + 1 < args.rank ? index / Index(args.sizes[d]) : 0, at = index - outer * Index(args.sizes[d]);
-      UNROLL for (int operand = 0; operand < 4; operand++) offsets[operand] += at * args.strides[operand][d];
-      index = outer;
+// Mirrored by `Source` in the runtime. It is a number if it has no address.
+struct Source {
+  Data data;
+  union { Number value; u64 bits; };
+};
+
+// Mirrored by `ElementwiseArgs` in the runtime. The walk's operands are the output and the sources.
+struct ElementwiseArgs {
+  Walk<4> walk;
+  Data output;
+  Source sources[3];
+  int function, activation;
+};
+
+DEVICE u32 last_bit(int type) { return type == U8 || type == I8 ? 7 : type <= I16 ? 15 : type <= I32 ? 31 : 63; }
+
+#define EACH(expression) \
+  UNROLL for (int e = 0; e < N; e++) { \
+    const Number x = a[e], y = b[e], z = c[e]; \
+    (void)x, (void)y, (void)z, a[e] = Number(expression); \
+  } \
+  return true
+
+template <int N> DEVICE bool arithmetic(int function, int type, Number (&a)[N], Number (&b)[N], Number (&c)[N]) {
+  switch (function) {
+    case SAME: return true;
+    case NEG: EACH(-x);
+    case SIGN: EACH(int(below(0, x, type)) - int(below(x, 0, type)));
+    case SQUARE: EACH(x * x);
+    case RECTIFY: EACH(below(x, 0, type) ? 0 : x);
+    case ADD: EACH(x + y);
+    case SUB: EACH(x - y);
+    case MUL: EACH(x * y);
+    case MIN: EACH(least(x, y, type));
+    case MAX: EACH(greatest(x, y, type));
+    case EQUAL: EACH(x == y);
+    case NOT_EQUAL: EACH(x != y);
+    case LESS: EACH(below(x, y, type));
+    case LESS_EQUAL: EACH(below(x, y, type) || x == y);
+    case GREATER: EACH(below(y, x, type));
+    case GREATER_EQUAL: EACH(below(y, x, type) || x == y);
+    case SELECT: EACH(z != 0 ? x : y);
+    case CLAMP: EACH(least(greatest(x, y, type), z, type));
+#if CLASS == INTEGER
+    case MULTIPLY_ADD: EACH(x * y + z);
+    case ABS: EACH(below(x, 0, type) ? -x : x);
+    case IS_NAN:
+    case IS_INFINITE: EACH(0);
+    case BIT_NOT: EACH(~x);
+    case BIT_AND: EACH(x & y);
+    case BIT_OR: EACH(x | y);
+    case BIT_XOR: EACH(x ^ y);
+    case SHIFT_LEFT: EACH(x << (y & last_bit(type)));
+    case SHIFT_RIGHT: EACH(type == U64 ? x >> (y & last_bit(type)) : u64(i64(x) >> (y & last_bit(type))));
+#else
+    case MULTIPLY_ADD: EACH(MATH(fma)(x, y, z));
+    case ABS: EACH(MATH(fabs)(x));
+    case DIV: EACH(x / y);
+#endif
+    default: return false;
+  }
+}
+
+#if CLASS == INTEGER
+
+DEVICE Number library(int function, int type, Number x, Number y) {
+  const bool x_negative = below(x, 0, type), y_negative = below(y, 0, type);
+  if (function == POW) {
+    if (y_negative && x != 1 && x != ~0ull) return 0;
+    Number power = 1;
+    for (; y; y >>= 1, x *= x) power *= y & 1 ? x : 1;
+    return power;
+  }
+  // The roundings leave an integer as it is.
+  if (function < ADD) return x;
+  if (y == 0) return 0;
+  // Magnitudes divide without overflow.
+  const Number size = (x_negative ? -x : x) / (y_negative ? -y : y), quotient = x_negative != y_negative ? -size : size;
+  const Number rest = x - quotient * y;
+  return function == DIV ? quotient : function == REMAINDER && rest && x_negative != y_negative ? rest + y : rest;
+}
+
+#elif FUNCTIONS
+
+#if CLASS == SINGLE
+DEVICE Number sigmoid(Number x) { return fast_reciprocal(1 + fast_exp2(x * -LOG2_E)); }
+#else
+DEVICE Number sigmoid(Number x) { return 1 / (1 + exp(-x)); }
+#endif
+
+// (1 + tanh(u)) / 2 is sigmoid(2u), which loses nothing in the lower tail.
+DEVICE Number gelu_tanh(Number x) { return x * sigmoid(Number(1.5957691216057308) * (x + Number(0.044715) * x * x * x)); }
+
+DEVICE Number library(int function, int, Number x, Number y) {
+  switch (function) {
+    case IS_NAN: return x != x;
+    case IS_INFINITE: return MATH(fabs)(x) == infinity();
+    case FLOOR: return MATH(floor)(x);
+    case CEIL: return MATH(ceil)(x);
+    case TRUNC: return MATH(trunc)(x);
+    case ROUND: return MATH(round)(x);
+    case ROUND_EVEN: return MATH(rint)(x);
+    case SWISH: return x * sigmoid(x);
+    case HYPERBOLIC_TANGENT: return MATH(tanh)(x);
+    case RECIP: return 1 / x;
+    case SQRT: return MATH(sqrt)(x);
+    case RSQRT: return MATH(rsqrt)(x);
+    case EXP: return MATH(exp)(x);
+    case EXPM1: return MATH(expm1)(x);
+    case LOG: return MATH(log)(x);
+    case LOG1P: return MATH(log1p)(x);
+    case SIGMOID: return sigmoid(x);
+    case LOG_SIGMOID: return (x < 0 ? x : 0) - MATH(log1p)(MATH(exp)(-MATH(fabs)(x)));
+    case GELU: return x / 2 * MATH(erfc)(x * Number(-0.7071067811865476));
+    case GELU_TANH: return gelu_tanh(x);
+    case ERF: return MATH(erf)(x);
+    case SIN: return MATH(sin)(x);
+    case COS: return MATH(cos)(x);
+    case TAN: return MATH(tan)(x);
+    case ASIN: return MATH(asin)(x);
+    case ACOS: return MATH(acos)(x);
+    case ATAN: return MATH(atan)(x);
+    case SINH: return MATH(sinh)(x);
+    case COSH: return MATH(cosh)(x);
+    case ASINH: return MATH(asinh)(x);
+    case ACOSH: return MATH(acosh)(x);
+    case ATANH: return MATH(atanh)(x);
+    case POW: return MATH(pow)(x, y);
+    case ATAN2: return MATH(atan2)(x, y);
+    case HYPOT: return MATH(hypot)(x, y);
+    case ELU: return x > 0 ? x : y * MATH(expm1)(x);
+    case LEAKY_RELU: return x < 0 ? x * y : x;
+    default: {
+      const Number rest = MATH(fmod)(x, y);
+      return function == REMAINDER && rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
     }
+  }
 }
 
-template <int N> DEVICE void load_typed(int type, const void* tensor, i64 offset, float (&values)[N]) {
-  with_type(type, [&](auto tag) { load_values(static_cast<const decltype(tag)*>(tensor) + offset, values); });
-}
+#endif
 
-template <int N> DEVICE void compute(const ElementwiseArgs& args, const i64 (&offsets)[4]) {
-  float values[N], others[N];
-  load_typed(args.input_type, args.input, offsets[1], values);
-  if (args.scales) {
-    load_values(args.scales + offsets[3], others);
-    UNROLL for (int e = 0; e < N; e++) values[e] *= others[e];
+#if FUNCTIONS
+template <int N> DEVICE bool functions(int function, int type, Number (&a)[N], Number (&b)[N], Number (&c)[N]) {
+#if CLASS == SINGLE
+  // Those that networks apply to whole activations are unrolled.
+  if (N > 1) switch (function) {
+    case SQRT: EACH(library(SQRT, type, x, y));
+    case EXP: EACH(library(EXP, type, x, y));
+    case SIGMOID: EACH(library(SIGMOID, type, x, y));
+    case GELU: EACH(library(GELU, type, x, y));
+    case GELU_TANH: EACH(library(GELU_TANH, type, x, y));
+    case LEAKY_RELU: EACH(library(LEAKY_RELU, type, x, y));
   }
-  if (args.shifts) {
-    load_values(args.shifts + offsets[3], others);
-    UNROLL for (int e = 0; e < N; e++) values[e] += others[e];
+#endif
+  // The rest are compiled once. The operands move past them, because an index that varies would need scratch memory.
+  _Pragma("unroll 1") for (int turn = 0; turn < N; turn++) {
+    const Number result = library(function, type, a[0], b[0]);
+    UNROLL for (int e = 1; e < N; e++) a[e - 1] = a[e], b[e - 1] = b[e];
+    a[N - 1] = result;
   }
-  if (args.rescales) {
-    UNROLL for (int e = 0; e < N; e++) values[e] = fmaf(values[e], args.scale, args.shift);
-  }
-  if (args.other) {
-    load_typed(args.output_type, args.other, offsets[2], others);
-    UNROLL for (int e = 0; e < N; e++) values[e] = args.multiplies ? values[e] * others[e] : values[e] + others[e];
-  }
-  activate(args.activation, values);
-  with_type(args.output_type, [&](auto tag) { store_values(static_cast<decltype(tag)*>(args.output) + offsets[0], values); });
+  return true;
+}
+#endif
+
+template <int N> DEVICE void fetch(const Source& source, i64 offset, bool repeats, Number (&values)[N]) {
+  if (N > 1 && source.data.at && !repeats) return load_run(source.data, offset, values);
+  const Number value = source.data.at ? load_one(source.data, offset) : source.value;
+  UNROLL for (int e = 0; e < N; e++) values[e] = value;
 }
 
 template <int N> DEVICE void visit(const ElementwiseArgs& args) {
-  const u64 index = (args.first_block + blockIdx.x) * THREADS + threadIdx.x;
-  if (index >= args.count) return;
-  i64 offsets[4] = {};
-  // 64-bit division is many times slower.
-  if (args.count >> 32) locate<u64>(args, index, offsets);
-  else locate<u32>(args, u32(index), offsets);
-  if (!args.copies) return compute<N>(args, offsets);
-  with_type(args.output_type, [&](auto tag) {
-    typedef decltype(tag) E;
-    store_as(static_cast<E*>(args.output) + offsets[0], load_as<Span<E, N>>(static_cast<const E*>(args.input) + offsets[1]));
-  });
+  i64 offsets[4];
+  if (!locate_thread(args.walk, offsets)) return;
+  Number values[3][N];
+  UNROLL for (int s = 0; s < 3; s++) fetch(args.sources[s], offsets[s + 1], !args.walk.strides[0][s + 1], values[s]);
+  const int type = args.sources[0].data.type;
+#if !FUNCTIONS
+  arithmetic(args.function, type, values[0], values[1], values[2]);
+  activate(args.activation, values[0]);
+#else
+  if (CLASS == SINGLE || !arithmetic(args.function, type, values[0], values[1], values[2]))
+    functions(args.function, type, values[0], values[1], values[2]);
+#endif
+  store_run(args.output, offsets[0], values[0]);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) elementwise(const ElementwiseArgs args) { visit<1>(args); }
-extern "C" __global__ void __launch_bounds__(THREADS) elementwise_wide(const ElementwiseArgs args) { visit<8>(args); }
+extern "C" __global__ void __launch_bounds__(THREADS) elementwise_wide(const ElementwiseArgs args) { visit<WIDE>(args); }

@@ -1,22 +1,27 @@
 // Fills a new tensor on the device: a ramp (a constant is one with no slope) or seeded random values.
 //
 // Layout: contiguous. Tile: a thread makes four elements. Speed: bound by memory, or by the generator's arithmetic.
-#include "values.h"
-
-constexpr int THREADS = 256;
+#include "numbers.h"
 
 // The codes of `Pattern` in the runtime.
 enum Pattern { RAMP, UNIFORM, NORMAL };
 
+#if CLASS == INTEGER
+typedef u64 Exact;
+#else
+typedef double Exact;
+#endif
+
 // Mirrored by `GenerateArgs` in the runtime. Element i is `start + slope * (i, or a random value)`.
 struct GenerateArgs {
-  void* output;
+  Data output;
   u64 count, seed;
-  double start, slope;
-  float lowest, highest;  // values of the type that bound the uniform ones, which rounding could carry out of their range
-  int pattern, type;
+  Exact start, slope;
+  double lowest, highest;  // values of the type that bound the uniform ones, which rounding could carry out of their range
+  int pattern, unused;
 };
 
+#if CLASS != INTEGER
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). It has no state, so every chip gives the same values.
 DEVICE Words<4> philox(u64 counter, u64 key) {
   Words<4> x = {{u32(counter), u32(counter >> 32), 0, 0}};
@@ -30,45 +35,50 @@ DEVICE Words<4> philox(u64 counter, u64 key) {
   return x;
 }
 
-DEVICE void random_values(const GenerateArgs& args, u64 counter, float (&values)[4]) {
+DEVICE void random_values(const GenerateArgs& args, u64 counter, Number (&values)[4]) {
   const Words<4> bits = philox(counter, args.seed);
+#if CLASS == DOUBLE
+  const Words<4> more = philox(~counter, args.seed);
+  UNROLL for (int e = 0; e < 4; e++) values[e] = double(u64(bits.at[e]) << 21 | more.at[e] >> 11) * (1. / (1ull << 53));
+#else
   UNROLL for (int e = 0; e < 4; e++) values[e] = float(bits.at[e] >> 8) * (1.f / (1 << 24));
+#endif
   if (args.pattern == NORMAL) {
     UNROLL for (int e = 0; e < 4; e += 2) {
-      const float radius = sqrtf(-2.f * logf(1.f - values[e])), angle = 6.2831853071795865f * values[e + 1];
-      values[e] = radius * cosf(angle);
-      values[e + 1] = radius * sinf(angle);
+      const Number radius = MATH(sqrt)(-2 * MATH(log)(1 - values[e])), angle = Number(6.2831853071795865) * values[e + 1];
+      values[e] = radius * MATH(cos)(angle);
+      values[e + 1] = radius * MATH(sin)(angle);
     }
   }
-  UNROLL for (int e = 0; e < 4; e++)
-    values[e] = fminf(fmaxf(fmaf(values[e], float(args.slope), float(args.start)), args.lowest), args.highest);
+  UNROLL for (int e = 0; e < 4; e++) {
+    const Number value = MATH(fma)(values[e], Number(args.slope), Number(args.start));
+    values[e] = MATH(fmin)(MATH(fmax)(value, Number(args.lowest)), Number(args.highest));
+  }
 }
+#endif
 
-template <class E> DEVICE void narrow_exact(double value, E& to) { narrow(float(value), to); }
-DEVICE void narrow_exact(double value, double& to) { to = value; }
-
-template <class E> DEVICE void fill(E* output, const GenerateArgs& args) {
-  for (u64 first = (u64(blockIdx.x) * THREADS + threadIdx.x) * 4; first < args.count; first += u64(gridDim.x) * THREADS * 4) {
-    Span<E, 4> made;
-    if (args.pattern != RAMP) {
-      float values[4];
-      random_values(args, first / 4, values);
-      UNROLL for (int e = 0; e < 4; e++) narrow(values[e], made.at[e]);
-    } else if (args.slope == 0) {
-      narrow_exact(args.start, made.at[0]);
-      UNROLL for (int e = 1; e < 4; e++) made.at[e] = made.at[0];
-    } else {
-      UNROLL for (int e = 0; e < 4; e++) narrow_exact(args.start + args.slope * double(first + e), made.at[e]);
-    }
-    if (first + 4 <= args.count) {
-      store_as(output + first, made);
-    } else {
-      UNROLL for (int e = 0; e < 4; e++)
-        if (first + e < args.count) output[first + e] = made.at[e];
-    }
-  }
+// The value in the class's arithmetic, such that storing it rounds only once.
+DEVICE Number storable(Exact value, int type) {
+#if CLASS == SINGLE
+  if (type != F32) return round_to_odd(value);
+#endif
+  return Number(value);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) generate(const GenerateArgs args) {
-  with_type(args.type, [&](auto tag) { fill(static_cast<decltype(tag)*>(args.output), args); });
+  const Number constant = storable(args.start, args.output.type);
+  for (u64 first = (u64(blockIdx.x) * THREADS + threadIdx.x) * 4; first < args.count; first += u64(gridDim.x) * THREADS * 4) {
+    Number values[4] = {constant, constant, constant, constant};
+    if (args.pattern == RAMP && args.slope != 0) {
+      UNROLL for (int e = 0; e < 4; e++) values[e] = storable(args.start + args.slope * Exact(first + e), args.output.type);
+    }
+#if CLASS != INTEGER
+    if (args.pattern != RAMP) random_values(args, first / 4, values);
+#endif
+    if (first + 4 <= args.count) {
+      store_run(args.output, first, values);
+    } else {
+      for (int e = 0; first + e < args.count; e++) store_one(args.output, first + e, e == 0 ? values[0] : e == 1 ? values[1] : values[2]);
+    }
+  }
 }

@@ -1,9 +1,7 @@
 // The sum of a tensor, as one f64 for each block. The host adds those.
 //
 // Layout: contiguous. Speed: bound by memory, or on consumer cards by their f64 adder.
-#include "values.h"
-
-constexpr int THREADS = 256;
+#include "numbers.h"
 
 // Mirrored by `SumArgs` in the runtime.
 struct SumArgs {
@@ -13,16 +11,13 @@ struct SumArgs {
   int type, unused;
 };
 
-template <class E> DEVICE double widest(E x) { return widen(x); }
-DEVICE double widest(double x) { return x; }
-
 extern "C" __global__ void __launch_bounds__(THREADS) sum(const SumArgs args) {
   __shared__ double sums[THREADS];
   double mine = 0;
   with_type(args.type, [&](auto tag) {
     const auto* input = static_cast<const decltype(tag)*>(args.input);
     const u64 first = u64(blockIdx.x) * THREADS + threadIdx.x, step = u64(gridDim.x) * THREADS;
-    _Pragma("unroll 4") for (u64 i = first; i < args.count; i += step) mine += widest(input[i]);
+    _Pragma("unroll 4") for (u64 i = first; i < args.count; i += step) mine += number<double>(input[i]);
   });
   for (int span = THREADS / 2; span > 0; span /= 2) {
     if (threadIdx.x >= span && threadIdx.x < 2 * span) sums[threadIdx.x] = mine;

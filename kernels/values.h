@@ -7,7 +7,6 @@ constexpr float LOG2_E = 1.4426950408889634f;
 DEVICE float infinity() { return bits_as<float>(0x7f800000u); }
 
 DEVICE float widen(float x) { return x; }
-DEVICE float widen(double x) { return float(x); }
 DEVICE float widen(u8 x) { return x; }
 DEVICE float widen(f16 x) { return f16_value(x.bits); }
 DEVICE float widen(bf16 x) { return bits_as<float>(u32(x.bits) << 16); }
@@ -19,11 +18,18 @@ DEVICE float widen(f8e4m3 x) {
 }
 
 DEVICE void narrow(float value, float& to) { to = value; }
-DEVICE void narrow(float value, double& to) { to = value; }
 DEVICE void narrow(float value, u8& to) { to = u8(fminf(fmaxf(value, 0.f), 255.f)); }
-// Nothing rounds to 8-bit floats; the runtime refuses to ask. NaN would show it if it did.
-DEVICE void narrow(float, f8e4m3& to) { to.bits = 0x7f; }
-DEVICE void narrow(float, f8e5m2& to) { to.bits = 0x7f; }
+// Rounds to nearest even, with FRACTION bits after the point. Codes past LAST become LAST.
+template <int FRACTION, int BIAS, u32 LAST> DEVICE u8 round_to_f8(float value) {
+  constexpr int DROPPED = 23 - FRACTION;
+  const u32 sign = bits_as<u32>(value) >> 24 & 0x80, bits = bits_as<u32>(value) & 0x7fffffffu;
+  if (value != value) return u8(sign | 0x7f);
+  if (bits < u32(128 - BIAS) << 23) return u8(sign | u32(rintf(fabsf(value) * (1 << (BIAS - 1 + FRACTION)))));
+  const u32 code = ((bits + (1u << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED) - ((127 - BIAS) << FRACTION);
+  return u8(sign | (code < LAST ? code : LAST));
+}
+DEVICE void narrow(float value, f8e4m3& to) { to.bits = round_to_f8<3, 7, 0x7e>(value); }
+DEVICE void narrow(float value, f8e5m2& to) { to.bits = round_to_f8<2, 15, 0x7c>(value); }
 DEVICE void narrow(float value, f16& to) { to.bits = u16(round_to_f16(value)); }
 DEVICE void narrow(float value, bf16& to) { to.bits = u16(round_to_bf16(value)); }
 

@@ -33,13 +33,25 @@ macro_rules! source {
 }
 
 /// The headers that kernel files may include.
-pub static HEADERS: &[Source] = &[source!("chip.h"), source!("values.h"), source!("tile.h"), source!("product.h")];
+pub static HEADERS: &[Source] = &[
+    source!("chip.h"),
+    source!("values.h"),
+    source!("tile.h"),
+    source!("product.h"),
+    source!("numbers.h"),
+    source!("walk.h"),
+    source!("team.h"),
+];
 
 /// Attention with an online softmax.
 pub static ATTENTION: Source = source!("attention.hip");
 /// Dense 3x3 convolution, with or without a folded upsample.
 pub static CONV: Source = source!("conv.hip");
-/// Copies, casts and pointwise arithmetic.
+/// Conversions between classes of types.
+pub static CAST: Source = source!("cast.hip");
+/// Copies and changes of layout.
+pub static COPY: Source = source!("copy.hip");
+/// Pointwise arithmetic.
 pub static ELEMENTWISE: Source = source!("elementwise.hip");
 /// Matrix products and general convolution.
 pub static GEMM: Source = source!("gemm.hip");
@@ -49,5 +61,9 @@ pub static GENERATE: Source = source!("generate.hip");
 pub static NORM: Source = source!("norm.hip");
 /// Packing of matrix operands.
 pub static PACK: Source = source!("pack.hip");
+/// Reductions and cumulative folds.
+pub static REDUCE: Source = source!("reduce.hip");
+/// Softmax, layer norm and RMS norm.
+pub static ROWS: Source = source!("rows.hip");
 /// The sum of a tensor.
 pub static SUM: Source = source!("sum.hip");

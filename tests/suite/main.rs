@@ -2,6 +2,7 @@
 
 mod devices;
 mod faults;
+mod general;
 mod loading;
 mod memory;
 mod ops;

@@ -124,10 +124,15 @@ SIM_INLINE double fmax(double a, double b) { return max(a, b); }
   SIM_INLINE double name(double x) { return __builtin_##name(x); }
 SIM_MATH(exp) SIM_MATH(exp2) SIM_MATH(expm1) SIM_MATH(log) SIM_MATH(log2) SIM_MATH(log1p) SIM_MATH(sqrt)
 SIM_MATH(sin) SIM_MATH(cos) SIM_MATH(tanh) SIM_MATH(erf) SIM_MATH(fabs)
+SIM_MATH(tan) SIM_MATH(asin) SIM_MATH(acos) SIM_MATH(atan) SIM_MATH(erfc)
+SIM_MATH(sinh) SIM_MATH(cosh) SIM_MATH(asinh) SIM_MATH(acosh) SIM_MATH(atanh)
 SIM_MATH(floor) SIM_MATH(ceil) SIM_MATH(trunc) SIM_MATH(round) SIM_MATH(rint)
 
-SIM_INLINE float powf(float x, float y) { return __builtin_powf(x, y); }
-SIM_INLINE double pow(double x, double y) { return __builtin_pow(x, y); }
+#define SIM_MATH2(name)                                                            \
+  SIM_INLINE float name##f(float x, float y) { return __builtin_##name##f(x, y); } \
+  SIM_INLINE double name(double x, double y) { return __builtin_##name(x, y); }
+SIM_MATH2(pow) SIM_MATH2(fmod) SIM_MATH2(atan2) SIM_MATH2(hypot) SIM_MATH2(copysign)
+
 SIM_INLINE float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 SIM_INLINE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 SIM_INLINE float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }

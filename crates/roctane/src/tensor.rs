@@ -57,9 +57,9 @@ impl Tensor {
 
     /// Whether the elements lie in row-major order with no gaps.
     pub fn is_contiguous(&self) -> bool {
-        let expected = contiguous_strides(&self.shape);
+        let mut axes = self.shape.iter().zip(&self.strides).rev();
         self.is_empty()
-            || (0..self.shape.len()).all(|axis| self.shape[axis] == 1 || self.strides[axis] == expected[axis])
+            || axes.try_fold(1, |step, (&n, &stride)| (n == 1 || stride == step).then_some(step * n)).is_some()
     }
 
     /// The device address of the first element.

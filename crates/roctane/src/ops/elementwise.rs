@@ -1,249 +1,245 @@
-//! Copies, casts and pointwise arithmetic: the ops of `elementwise.hip`.
+//! Pointwise arithmetic: the ops of `elementwise.hip`.
 
 use bytemuck::{Pod, Zeroable};
+use half::{bf16, f16};
 
-use super::launch::{PIECE_BYTES, THREADS, dtype_code, extents, grid, launches};
+pub(super) use super::functions::Activation;
+use super::functions::{Binary, Function, Unary};
+use super::launch::{Class, Data, dtype_code};
 use super::programs;
-use crate::{DType, Device, Error, Result, Tensor};
+use super::views::broadcast_shape;
+use super::walk::{MAX_STEPS, Walk, WalkArgs};
+use crate::{DType, Device, Error, Operand, Result, Scalar, Tensor};
 
-/// A function applied to each element.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `x`.
-    #[default]
-    Identity,
-    /// `max(x, 0)`, with NaN kept.
-    Relu,
-    /// `x / (1 + exp(-x))`.
-    Silu,
-    /// The hyperbolic tangent.
-    Tanh,
+/// Below this many elements, a second launch for a ragged end costs more than wide loads save.
+const WORTH_TWO_LAUNCHES: usize = 1 << 16;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Source {
+    data: Data,
+    bits: u64,
 }
-
-impl Activation {
-    /// Its code in `values.h`.
-    pub(super) fn code(self) -> i32 {
-        self as i32
-    }
-}
-
-const MAX_RANK: usize = 6;
-const WIDE: usize = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct ElementwiseArgs {
-    output: u64,
-    input: u64,
-    other: u64,
-    scales: u64,
-    shifts: u64,
-    count: u64,
-    first_block: u64,
-    sizes: [u64; MAX_RANK],
-    strides: [[i64; MAX_RANK]; 4],
-    output_type: i32,
-    input_type: i32,
-    copies: i32,
-    rank: i32,
-    multiplies: i32,
+    walk: WalkArgs<4>,
+    output: Data,
+    sources: [Source; 3],
+    function: i32,
     activation: i32,
-    rescales: i32,
-    unused: i32,
-    scale: f32,
-    shift: f32,
 }
 
-/// The steps between reading an element and writing it, in their order. Tensors broadcast to the output's shape.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Steps<'a> {
-    /// f32 factors.
-    pub scales: Option<&'a Tensor>,
-    /// f32 terms, with the strides of the factors if there are both.
-    pub shifts: Option<&'a Tensor>,
-    /// One factor and one term for all.
-    pub rescale: Option<(f32, f32)>,
-    /// A tensor of the output's type to add, or to multiply by.
-    pub other: Option<&'a Tensor>,
-    pub multiplies: bool,
-    pub activation: Activation,
+/// A function with its operands, and the type whose arithmetic it is done in.
+#[derive(Clone, Copy)]
+pub(super) struct Formula<'a> {
+    pub op: &'static str,
+    pub function: Function,
+    pub dtype: DType,
+    pub operands: &'a [Operand<'a>],
 }
 
-/// One dimension of a walk, with each operand's stride.
-#[derive(Debug, Clone, Copy, PartialEq)]
-struct Dimension {
-    size: usize,
-    strides: [usize; 4],
-}
-
-/// The fewest dimensions that walk the operands together, innermost first. The first operand sets the order.
-fn dimensions(operands: [Option<&Tensor>; 4], output: &Tensor) -> Vec<Dimension> {
-    let mut walk: Vec<Dimension> = Vec::new();
-    for axis in output.axis_order().into_iter().rev().filter(|&axis| output.shape[axis] != 1) {
-        let strides = operands.map(|operand| operand.map_or(0, |tensor| tensor.strides[axis]));
-        match walk.last_mut() {
-            Some(inner) if inner.strides.map(|stride| stride * inner.size) == strides => {
-                inner.size *= output.shape[axis]
-            }
-            _ => walk.push(Dimension { size: output.shape[axis], strides }),
+impl<'a> Formula<'a> {
+    /// Checks that the function takes its operands' one type. The mask of a selection is apart from that.
+    fn new(op: &'static str, function: Function, operands: &'a [Operand<'a>]) -> Result<Self> {
+        let values = if function == Function::Select { &operands[..2] } else { operands };
+        let mut types = values.iter().filter_map(|operand| operand.tensor()).map(Tensor::dtype);
+        let dtype = types.next().ok_or_else(|| Error::invalid(op, "at least one of the values must be a tensor"))?;
+        if let Some(found) = types.find(|&other| other != dtype) {
+            return Err(Error::DTypeMismatch { expected: dtype, found });
         }
+        if !function.takes(dtype) {
+            return Err(Error::invalid(op, format!("{function:?} is not defined for {dtype}; cast first")));
+        }
+        Ok(Self { op, function, dtype, operands })
     }
-    walk
+
+    fn tensors(&self) -> impl Iterator<Item = &'a Tensor> + Clone + use<'a> {
+        self.operands.iter().filter_map(|operand| operand.tensor())
+    }
+
+    fn result_type(&self) -> DType {
+        if self.function.tests() { DType::U8 } else { self.dtype }
+    }
+
+    /// A number is compared as the tensor would store it, so that a 16-bit 0.1 equals 0.1.
+    fn bits(&self, scalar: Scalar) -> u64 {
+        let stored = match self.dtype {
+            DType::F16 if self.function.tests() => f16::from_f64(scalar.float()).into(),
+            DType::BF16 if self.function.tests() => bf16::from_f64(scalar.float()).into(),
+            _ => scalar,
+        };
+        stored.bits(self.dtype)
+    }
 }
 
-/// Whether a thread can take [`WIDE`] elements of this operand at once.
-fn allows_wide(walk: &[Dimension], operand: usize, tensor: &Tensor) -> bool {
-    let bytes = PIECE_BYTES.min(WIDE * tensor.dtype.size());
-    let aligned = |outer: &Dimension| (outer.strides[operand] * tensor.dtype.size()).is_multiple_of(bytes);
-    walk.split_first().is_some_and(|(inner, outer)| {
-        inner.size % WIDE == 0 && inner.strides[operand] == 1 && outer.iter().all(aligned)
-    }) && tensor.address().is_multiple_of(bytes as u64)
-}
-
+/// Pointwise ops. Their tensors have one type, and broadcast together. Floats narrower than f32 are computed in f32 and
+/// rounded once. A result lies in memory in the order of the first operand that has its whole shape.
 impl Device {
-    /// Writes `source` into `destination`, converting its type and broadcasting it as needed.
+    /// A function of each element.
+    pub fn unary(&self, function: Unary, tensor: &Tensor) -> Result<Tensor> {
+        self.evaluate(Formula::new("unary", Function::Unary(function), &[tensor.into()])?)
+    }
+
+    /// As [`Device::unary`], into a view of the result's type. That may be the operand itself, but may not overlap it.
+    pub fn unary_into(&self, function: Unary, tensor: &Tensor, destination: &Tensor) -> Result<()> {
+        self.evaluate_checked(Formula::new("unary", Function::Unary(function), &[tensor.into()])?, destination)
+    }
+
+    /// A function of each pair of elements. One of the two may be a number.
     ///
-    /// Every tensor that shares the destination's memory sees the change.
-    pub fn copy(&self, source: &Tensor, destination: &Tensor) -> Result<()> {
-        self.elementwise("copy", source, Steps::default(), destination)
+    /// ```
+    /// # use roctane::{Binary, Device, DeviceOptions};
+    /// # let device = Device::open(DeviceOptions::new().device("sim:gfx1100".parse()?))?;
+    /// let x = device.tensor_from_slice(&[1.0f32, 2.0, 4.0], &[3])?;
+    /// assert_eq!(device.binary(Binary::Div, 8, &x)?.to_vec::<f32>()?, [8.0, 4.0, 2.0]);
+    /// assert_eq!(device.binary(Binary::Less, &x, 3)?.to_vec::<u8>()?, [1, 1, 0]);
+    /// # Ok::<(), roctane::Error>(())
+    /// ```
+    pub fn binary<'a>(&self, function: Binary, a: impl Into<Operand<'a>>, b: impl Into<Operand<'a>>) -> Result<Tensor> {
+        self.evaluate(Formula::new("binary", Function::Binary(function), &[a.into(), b.into()])?)
     }
 
-    /// The tensor in another type, rounded to nearest, with the same order in memory. In its own type it is shared.
-    pub fn cast(&self, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-        self.check_owns(tensor)?;
-        if tensor.dtype == dtype {
-            return Ok(tensor.clone());
-        }
-        self.map("cast", tensor, Steps::default(), dtype)
+    /// As [`Device::binary`], into a view of the result's type. That may be an operand itself, but may not overlap one.
+    pub fn binary_into<'a>(
+        &self,
+        function: Binary,
+        a: impl Into<Operand<'a>>,
+        b: impl Into<Operand<'a>>,
+        destination: &Tensor,
+    ) -> Result<()> {
+        self.evaluate_checked(Formula::new("binary", Function::Binary(function), &[a.into(), b.into()])?, destination)
     }
 
-    /// The tensor in row-major order with no gaps. One that already is, is shared.
-    pub fn contiguous(&self, tensor: &Tensor) -> Result<Tensor> {
-        self.check_owns(tensor)?;
-        if tensor.is_contiguous() {
-            return Ok(tensor.clone());
-        }
-        let output = self.empty(&tensor.shape, tensor.dtype)?;
-        self.copy(tensor, &output)?;
-        Ok(output)
+    /// `tensor * scale + shift`.
+    pub fn affine<'a>(
+        &self,
+        tensor: &'a Tensor,
+        scale: impl Into<Operand<'a>>,
+        shift: impl Into<Operand<'a>>,
+    ) -> Result<Tensor> {
+        let function = Function::MultiplyAdd(Activation::Identity);
+        self.evaluate(Formula::new("affine", function, &[tensor.into(), scale.into(), shift.into()])?)
+    }
+
+    /// `min(max(tensor, low), high)`, with NaN kept.
+    pub fn clamp<'a>(
+        &self,
+        tensor: &'a Tensor,
+        low: impl Into<Operand<'a>>,
+        high: impl Into<Operand<'a>>,
+    ) -> Result<Tensor> {
+        self.evaluate(Formula::new("clamp", Function::Clamp, &[tensor.into(), low.into(), high.into()])?)
+    }
+
+    /// `chosen` where `mask` is not zero, and `otherwise` elsewhere. The mask may have any type; u8 is the fastest.
+    pub fn select<'a>(
+        &self,
+        mask: &Tensor,
+        chosen: impl Into<Operand<'a>>,
+        otherwise: impl Into<Operand<'a>>,
+    ) -> Result<Tensor> {
+        let mask = if mask.dtype == DType::U8 { mask.clone() } else { self.binary(Binary::NotEqual, mask, 0)? };
+        self.evaluate(Formula::new("select", Function::Select, &[chosen.into(), otherwise.into(), (&mask).into()])?)
     }
 
     /// `a + b`, broadcast together.
     pub fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        self.binary("add", a, b, false)
+        self.binary(Binary::Add, a, b)
     }
 
     /// `a * b`, broadcast together.
     pub fn mul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        self.binary("mul", a, b, true)
-    }
-
-    /// `tensor * scale + shift`.
-    pub fn affine(&self, tensor: &Tensor, scale: f32, shift: f32) -> Result<Tensor> {
-        let dtype = self.float_operands("affine", tensor, &[])?;
-        self.map("affine", tensor, Steps { rescale: Some((scale, shift)), ..Steps::default() }, dtype)
+        self.binary(Binary::Mul, a, b)
     }
 
     /// The activation of each element.
     pub fn activate(&self, tensor: &Tensor, activation: Activation) -> Result<Tensor> {
-        let dtype = self.float_operands("activate", tensor, &[])?;
-        self.map("activate", tensor, Steps { activation, ..Steps::default() }, dtype)
+        self.float_operands("activate", tensor, &[])?;
+        self.evaluate(Formula::new(
+            "activate",
+            Function::MultiplyAdd(activation),
+            &[tensor.into(), 1.into(), (-0.0).into()],
+        )?)
     }
 
-    /// Repeats each pixel of NCHW images `factor` times down and across.
-    ///
-    /// Before a 3x3 convolution, [`FilterOptions::upsample`](crate::FilterOptions::upsample) does this for free.
-    pub fn upsample_nearest(&self, images: &Tensor, factor: usize) -> Result<Tensor> {
-        let [n, c, h, w] = extents("upsample", images, "batch, channels, height, width")?;
-        if factor == 0 {
-            return Err(Error::invalid("upsample", "the factor is 0"));
-        }
-        let shape = [n, c, h.saturating_mul(factor), w.saturating_mul(factor)];
-        let output = self.empty_in_order(&shape, images.dtype, &images.axis_order())?;
-        self.copy(&images.reshape(&[n, c, h, 1, w, 1])?, &output.reshape(&[n, c, h, factor, w, factor])?)?;
-        Ok(output)
-    }
-
-    fn binary(&self, op: &'static str, a: &Tensor, b: &Tensor, multiplies: bool) -> Result<Tensor> {
-        let dtype = self.float_operands(op, a, &[b])?;
-        let rank = a.shape.len().max(b.shape.len());
-        let extent = |t: &Tensor, axis: usize| (axis + t.shape.len()).checked_sub(rank).map_or(1, |own| t.shape[own]);
-        let shape: Vec<_> = (0..rank).map(|i| if extent(a, i) == 1 { extent(b, i) } else { extent(a, i) }).collect();
-        self.map(op, &a.broadcast_to(&shape)?, Steps { other: Some(b), multiplies, ..Steps::default() }, dtype)
-    }
-
-    /// Runs `steps` into a new tensor that is ordered in memory as `input` is.
-    pub(super) fn map(&self, op: &'static str, input: &Tensor, steps: Steps, dtype: DType) -> Result<Tensor> {
-        let output = self.empty_in_order(&input.shape, dtype, &input.axis_order())?;
-        self.elementwise(op, input, steps, &output)?;
-        Ok(output)
-    }
-
-    pub(super) fn elementwise(&self, op: &'static str, input: &Tensor, steps: Steps, output: &Tensor) -> Result<()> {
-        self.check_owns(output)?;
-        let prepare = |tensor: &Tensor| self.check_owns(tensor).and_then(|()| tensor.broadcast_to(&output.shape));
-        let optional = |tensor: Option<&Tensor>| tensor.map(prepare).transpose();
-        let (input, other) = (prepare(input)?, optional(steps.other)?);
-        let (scales, shifts) = (optional(steps.scales)?, optional(steps.shifts)?);
-        let operands = [Some(output), Some(&input), other.as_ref(), scales.as_ref(), shifts.as_ref()];
-        let sources: Vec<&Tensor> = operands[1..].iter().flatten().copied().collect();
-        output.check_writable(op, &[], &sources)?;
-
-        let plain = sources.len() == 1 && steps.rescale.is_none() && steps.activation == Activation::Identity;
-        let copies = plain && input.dtype == output.dtype;
-        if !copies && matches!(output.dtype, DType::F8E4M3 | DType::F8E5M2) {
-            return Err(Error::invalid(op, format!("{} can be read, but nothing rounds to it", output.dtype)));
-        }
-        if output.is_empty() {
-            return Ok(());
-        }
-        let mut walk = dimensions([operands[0], operands[1], operands[2], operands[3].or(operands[4])], output);
-        if walk.len() > MAX_RANK {
-            let problem =
-                format!("the layouts have {} separate axes, and at most {MAX_RANK} are supported", walk.len());
-            return Err(Error::invalid(op, problem));
-        }
-        let wide =
-            operands.iter().enumerate().all(|(i, tensor)| tensor.is_none_or(|t| allows_wide(&walk, i.min(3), t)));
-        if wide {
-            walk[0] = Dimension { size: walk[0].size / WIDE, strides: walk[0].strides.map(|stride| stride * WIDE) };
-        }
-
-        let [_, _, other, scales, shifts] = operands.map(|operand| operand.map_or(0, Tensor::address));
-        let (scale, shift) = steps.rescale.unwrap_or_default();
-        let mut args = ElementwiseArgs {
-            output: output.address(),
-            input: input.address(),
-            other,
-            scales,
-            shifts,
-            count: walk.iter().map(|dimension| dimension.size as u64).product(),
-            output_type: dtype_code(output.dtype),
-            input_type: dtype_code(input.dtype),
-            copies: copies.into(),
-            rank: walk.len() as i32,
-            multiplies: steps.multiplies.into(),
-            activation: steps.activation.code(),
-            rescales: steps.rescale.is_some().into(),
-            scale,
-            shift,
-            ..Zeroable::zeroed()
+    /// Computes a formula into a new tensor.
+    pub(super) fn evaluate(&self, formula: Formula) -> Result<Tensor> {
+        let shape = broadcast_shape(formula.op, formula.tensors().map(Tensor::shape))?;
+        let output = match formula.tensors().find(|tensor| tensor.shape == shape && !tensor.is_broadcast()) {
+            Some(lead) => self.empty_like(lead, formula.result_type())?,
+            None => self.empty(&shape, formula.result_type())?,
         };
-        for (d, dimension) in walk.iter().enumerate() {
-            args.sizes[d] = dimension.size as u64;
-            for (strides, stride) in args.strides.iter_mut().zip(dimension.strides) {
-                strides[d] = stride as i64;
+        formula.tensors().try_for_each(|tensor| self.check_owns(tensor))?;
+        self.evaluate_into(formula, &output)?;
+        Ok(output)
+    }
+
+    fn evaluate_checked(&self, formula: Formula, destination: &Tensor) -> Result<()> {
+        if destination.dtype != formula.result_type() {
+            return Err(Error::DTypeMismatch { expected: formula.result_type(), found: destination.dtype });
+        }
+        formula.tensors().try_for_each(|tensor| self.check_pointwise(formula.op, tensor, destination))?;
+        self.evaluate_into(formula, destination)
+    }
+
+    /// The caller has checked the tensors. Their types, and the output's, need only be of the formula's class.
+    pub(super) fn evaluate_into(&self, formula: Formula, output: &Tensor) -> Result<()> {
+        let mut tensors = [Some(output), None, None, None];
+        for (slot, operand) in tensors[1..].iter_mut().zip(formula.operands) {
+            *slot = operand.tensor();
+        }
+        let walk = Walk::over(output, tensors);
+        // An operand in another layout would be read an element to a cache line.
+        let crossing = |(i, tensor): (usize, Option<&Tensor>)| {
+            let tensor = tensor.filter(|tensor| tensor.len() == output.len() && !tensor.is_broadcast())?;
+            walk.crossing_axis(i).map(|_| (i - 1, tensor.clone()))
+        };
+        if let Some((i, tensor)) = tensors.into_iter().enumerate().skip(1).find_map(crossing) {
+            let relaid = self.empty_like(output, tensor.dtype)?;
+            self.copy(&tensor, &relaid)?;
+            let mut operands = formula.operands.to_vec();
+            operands[i] = (&relaid).into();
+            return self.evaluate_into(Formula { operands: &operands, ..formula }, output);
+        }
+
+        let class = Class::of(formula.dtype);
+        let (function, activation, library) = formula.function.codes(class == Class::Single);
+        let program = programs::elementwise(self.chip(), class, library);
+        let mut sources = [Source::zeroed(); 3];
+        for (source, operand) in sources.iter_mut().zip(formula.operands) {
+            *source = match *operand {
+                Operand::Tensor(tensor) => Source { data: tensor.data(), bits: 0 },
+                Operand::Scalar(scalar) => Source {
+                    data: Data { dtype: dtype_code(formula.dtype), ..Data::zeroed() },
+                    bits: formula.bits(scalar),
+                },
+            };
+        }
+        let args =
+            |walk| ElementwiseArgs { walk, output: output.data(), sources, function, activation: activation.code() };
+
+        let run = if class == Class::Single { 8 } else { 4 };
+        let launch = |mut walk: Walk<4>| {
+            let fits = |i: usize, tensor| (i > 0 && walk.axes[0].strides[i] == 0) || walk.has_runs(i, tensor, run);
+            let wide = tensors.into_iter().enumerate().all(|(i, tensor)| tensor.is_none_or(|tensor| fits(i, tensor)));
+            walk.widen(if wide { run } else { 1 });
+            self.launch_walk(
+                &program,
+                if wide { "elementwise_wide" } else { "elementwise" },
+                &walk,
+                MAX_STEPS / 8,
+                args,
+            )
+        };
+        match walk.axes[..] {
+            [only] if only.size >= WORTH_TWO_LAUNCHES && only.size % run != 0 => {
+                let rest = only.size % run;
+                launch(walk.narrow(0, 0, only.size - rest))?;
+                launch(walk.narrow(0, only.size - rest, rest))
             }
+            _ => launch(walk),
         }
-        let program = programs::untyped(&roctane_kernels::ELEMENTWISE, self.chip());
-        let kernel = if wide { "elementwise_wide" } else { "elementwise" };
-        // A block's 16 KiB of traffic takes a compute unit about as long as this much arithmetic.
-        const BLOCK_FLOP: u64 = 200_000;
-        for blocks in launches(args.count.div_ceil(THREADS.into()), BLOCK_FLOP, self.chip().compute_units()) {
-            args.first_block = blocks.start;
-            self.launch(&program, kernel, grid(&blocks), THREADS, &args)?;
-        }
-        Ok(())
     }
 }

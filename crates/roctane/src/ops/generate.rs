@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use super::launch::{FLOATS, THREADS, dtype_code};
+use super::launch::{Class, Data, FLOATS, THREADS};
 use super::programs;
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{DType, Device, Error, Result, Scalar, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Pattern {
@@ -17,21 +17,27 @@ enum Pattern {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct GenerateArgs {
-    output: u64,
+    output: Data,
     count: u64,
     seed: u64,
-    start: f64,
-    slope: f64,
-    lowest: f32,
-    highest: f32,
+    /// The bits of an f64, or for integers of a u64, like the slope.
+    start: u64,
+    slope: u64,
+    lowest: f64,
+    highest: f64,
     pattern: i32,
-    dtype: i32,
+    unused: i32,
 }
 
 impl GenerateArgs {
     fn new(pattern: Pattern, start: f64, slope: f64, seed: u64) -> Self {
-        let (lowest, highest) = (f32::NEG_INFINITY, f32::INFINITY);
+        let (start, slope, lowest, highest) = (start.to_bits(), slope.to_bits(), f64::NEG_INFINITY, f64::INFINITY);
         Self { pattern: pattern as i32, start, slope, seed, lowest, highest, ..Zeroable::zeroed() }
+    }
+
+    fn ramp(start: Scalar, slope: Scalar, dtype: DType) -> Self {
+        let exact = if dtype.is_float() { DType::F64 } else { dtype };
+        Self { pattern: Pattern::Ramp as i32, start: start.bits(exact), slope: slope.bits(exact), ..Zeroable::zeroed() }
     }
 }
 
@@ -52,12 +58,15 @@ fn neighbour(value: f64, dtype: DType, steps: i64) -> f32 {
 }
 
 /// The least and the greatest value of the type in `low..high`, if it has any and can hold the range.
-fn bounds(low: f64, high: f64, dtype: DType) -> Option<(f32, f32)> {
+fn bounds(low: f64, high: f64, dtype: DType) -> Option<(f64, f64)> {
+    if dtype == DType::F64 {
+        return (low < high && (high - low).is_finite()).then(|| (low, high.next_down()));
+    }
     let lowest = neighbour(low, dtype, (f64::from(neighbour(low, dtype, 0)) < low).into());
     let highest = neighbour(high, dtype, -i64::from(f64::from(neighbour(high, dtype, 0)) >= high));
     let holds =
         [low, high].iter().all(|&end| neighbour(end, dtype, 0).is_finite()) && ((high - low) as f32).is_finite();
-    (holds && lowest <= highest).then_some((lowest, highest))
+    (holds && lowest <= highest).then_some((lowest.into(), highest.into()))
 }
 
 impl Device {
@@ -71,18 +80,32 @@ impl Device {
         self.full(shape, 1.0, dtype)
     }
 
-    /// A tensor of one value, rounded to the type.
-    pub fn full(&self, shape: &[usize], value: f64, dtype: DType) -> Result<Tensor> {
-        self.generate("full", shape, dtype, GenerateArgs::new(Pattern::Ramp, value, 0.0, 0))
+    /// A tensor of one value, converted as [`Device::cast`] would.
+    pub fn full(&self, shape: &[usize], value: impl Into<Scalar>, dtype: DType) -> Result<Tensor> {
+        self.generate("full", shape, dtype, GenerateArgs::ramp(value.into(), 0.into(), dtype))
     }
 
-    /// `start`, `start + step` and so on, up to but without `end`.
-    pub fn arange(&self, start: f64, end: f64, step: f64, dtype: DType) -> Result<Tensor> {
-        let count = ((end - start) / step).ceil();
-        if !count.is_finite() || !step.is_finite() {
-            return Err(Error::invalid("arange", format!("steps of {step} do not lead from {start} to {end}")));
-        }
-        self.generate("arange", &[count as usize], dtype, GenerateArgs::new(Pattern::Ramp, start, step, 0))
+    /// `start`, `start + step` and so on, up to but without `end`. It is exact when all three are integers.
+    pub fn arange<T: Into<Scalar>>(&self, start: T, end: T, step: T, dtype: DType) -> Result<Tensor> {
+        let (start, end, step) = (start.into(), end.into(), step.into());
+        let count = match (start, end, step) {
+            (Scalar::Integer(start), Scalar::Integer(end), Scalar::Integer(step)) => {
+                let ahead = end.saturating_sub(start).saturating_mul(step.signum()).max(0).unsigned_abs();
+                (step != 0).then(|| usize::try_from(ahead.div_ceil(step.unsigned_abs())).unwrap_or(usize::MAX))
+            }
+            _ if !dtype.is_float() => {
+                return self.cast(&self.arange(start.float(), end.float(), step.float(), DType::F64)?, dtype);
+            }
+            _ => {
+                let count = ((end.float() - start.float()) / step.float()).ceil();
+                (count.is_finite() && step.float().is_finite()).then_some(count as usize)
+            }
+        };
+        let endless = || {
+            let [start, end, step] = [start, end, step].map(Scalar::float);
+            Error::invalid("arange", format!("steps of {step} do not lead from {start} to {end}"))
+        };
+        self.generate("arange", &[count.ok_or_else(endless)?], dtype, GenerateArgs::ramp(start, step, dtype))
     }
 
     /// Values drawn evenly from `low..high`. A seed gives the same values on every device.
@@ -95,7 +118,8 @@ impl Device {
 
     /// Values drawn from a normal distribution. A seed gives the same values, to rounding, on every device.
     pub fn normal(&self, shape: &[usize], mean: f64, deviation: f64, seed: u64, dtype: DType) -> Result<Tensor> {
-        if !((mean as f32).is_finite() && (deviation as f32).is_finite() && deviation >= 0.0) {
+        let holds = |value: f64| if dtype == DType::F64 { value.is_finite() } else { (value as f32).is_finite() };
+        if !(holds(mean) && holds(deviation) && deviation >= 0.0) {
             let problem = format!("no distribution has a mean of {mean} and a standard deviation of {deviation}");
             return Err(Error::invalid("normal", problem));
         }
@@ -104,15 +128,15 @@ impl Device {
 
     fn generate(&self, op: &'static str, shape: &[usize], dtype: DType, args: GenerateArgs) -> Result<Tensor> {
         let is_ramp = args.pattern == Pattern::Ramp as i32;
-        if !(FLOATS.contains(&dtype) || is_ramp && matches!(dtype, DType::F64 | DType::U8)) {
+        if !(is_ramp || dtype == DType::F64 || FLOATS.contains(&dtype)) {
             return Err(Error::invalid(op, format!("it cannot make values of {dtype}")));
         }
         let output = self.empty(shape, dtype)?;
         if !output.is_empty() {
             let count = output.len() as u64;
-            let args = GenerateArgs { output: output.address(), count, dtype: dtype_code(dtype), ..args };
+            let args = GenerateArgs { output: output.data(), count, ..args };
             let blocks = count.div_ceil(4 * u64::from(THREADS)).min(1 << 16) as u32;
-            let program = programs::untyped(&roctane_kernels::GENERATE, self.chip());
+            let program = programs::general(&roctane_kernels::GENERATE, self.chip(), Class::of(dtype));
             self.launch(&program, "generate", [blocks, 1, 1], THREADS, &args)?;
         }
         Ok(output)
@@ -126,7 +150,7 @@ mod tests {
     #[test]
     fn uniform_bounds_are_the_types_own_values_inside_the_range() {
         assert_eq!(bounds(0.0, 1.0, DType::BF16), Some((0.0, 1.0 - 1.0 / 256.0)));
-        assert_eq!(bounds(-1.0001, 0.0, DType::F16), Some((-1.0, -(2f32.powi(-24)))));
+        assert_eq!(bounds(-1.0001, 0.0, DType::F16), Some((-1.0, -(2f64.powi(-24)))));
         assert_eq!(bounds(1.0001, 2.0, DType::F16), Some((1.0 + 1.0 / 1024.0, 2.0 - 1.0 / 1024.0)));
         for (low, high) in [(1.0, 1.0), (2.0, 1.0), (1.0001, 1.0002), (0.0, 1e6), (f64::NAN, 1.0)] {
             assert_eq!(bounds(low, high, DType::F16), None, "{low}..{high}");

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
+
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The threads of a block, in every kernel that has no matrix tile.
@@ -27,10 +29,80 @@ pub(super) fn dtype_code(dtype: DType) -> i32 {
         DType::U8 => 4,
         DType::F8E4M3 => 5,
         DType::F8E5M2 => 6,
+        DType::I8 => 7,
+        DType::U16 => 8,
+        DType::I16 => 9,
+        DType::U32 => 10,
+        DType::I32 => 11,
+        DType::U64 => 12,
+        DType::I64 => 13,
     }
 }
 
-/// The types that ops compute in.
+/// The arithmetic that a general program does, in the order of its codes in `numbers.h`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Class {
+    /// f32, for it and every narrower float.
+    Single,
+    Double,
+    Integer,
+}
+
+impl Class {
+    pub const ALL: [Self; 3] = [Self::Single, Self::Double, Self::Integer];
+
+    pub fn of(dtype: DType) -> Self {
+        match dtype.arithmetic() {
+            DType::F32 => Self::Single,
+            DType::F64 => Self::Double,
+            _ => Self::Integer,
+        }
+    }
+}
+
+/// A tensor as the general kernels take it.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(super) struct Data {
+    pub address: u64,
+    pub dtype: i32,
+    pub unused: i32,
+}
+
+impl Data {
+    pub fn optional(tensor: Option<&Tensor>) -> Self {
+        tensor.map_or(Self::zeroed(), Tensor::data)
+    }
+}
+
+impl Tensor {
+    pub(super) fn data(&self) -> Data {
+        Data { address: self.address(), dtype: dtype_code(self.dtype), unused: 0 }
+    }
+}
+
+pub(super) fn check_axes(op: &'static str, tensor: &Tensor, axes: &[usize]) -> Result<()> {
+    if axes.iter().enumerate().any(|(i, axis)| *axis >= tensor.shape.len() || axes[..i].contains(axis)) {
+        return Err(Error::invalid(op, format!("{axes:?} are not distinct axes of {:?}", tensor.shape)));
+    }
+    Ok(())
+}
+
+pub(super) fn check_float(op: &'static str, dtype: DType) -> Result<()> {
+    if dtype.is_float() { Ok(()) } else { Err(Error::invalid(op, format!("it takes floats, not {dtype}; cast first"))) }
+}
+
+/// Checks that kernels can write indices below `count` in this type.
+pub(super) fn check_index_type(op: &'static str, dtype: DType, count: usize) -> Result<()> {
+    if dtype.size() < 4 || dtype.integer_range().is_none_or(|range| count as i128 > range.end() + 1) {
+        let problem =
+            format!("indices are integers of 32 or 64 bits that can count {count} places, and {dtype} is not");
+        return Err(Error::invalid(op, problem));
+    }
+    Ok(())
+}
+
+/// The types that the matrix kernels compute in.
 pub(super) const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 /// A size that a kernel holds in 32 bits. The margin lets kernels round it up to whole tiles.

@@ -6,7 +6,9 @@
 
 mod attention;
 mod conv;
+mod copy;
 mod elementwise;
+mod functions;
 mod generate;
 mod launch;
 mod matmul;
@@ -15,14 +17,19 @@ mod norm;
 mod pack;
 mod product;
 mod programs;
+mod reduce;
+mod rows;
 mod sum;
+mod team;
 mod tiles;
 mod views;
+mod walk;
 
 pub use attention::KeyValues;
 pub use conv::{Conv, ConvAlgorithm, ConvUse, Filter, FilterOptions};
-pub use elementwise::Activation;
+pub use functions::{Activation, Binary, Unary};
 pub(crate) use matrix::MatrixChecks;
 pub use matrix::MatrixPath;
 pub use norm::{Moments, Norm};
 pub(crate) use programs::programs;
+pub use reduce::Fold;

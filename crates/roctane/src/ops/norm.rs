@@ -3,7 +3,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::elementwise::{Activation, Steps};
+use super::elementwise::{Activation, Formula};
+use super::functions::Function;
 use super::launch::{PIECE_BYTES, THREADS, extents, int};
 use super::programs;
 use crate::{DType, Device, Error, Result, Tensor};
@@ -202,12 +203,8 @@ impl Device {
         norm.check_fits(OP, images)?;
         let part = |index| norm.affine.narrow(1, index, 1)?.reshape(&[n, channels, 1, 1]);
         let (scales, shifts) = (part(0)?, part(1)?);
-        self.map(
-            OP,
-            images,
-            Steps { scales: Some(&scales), shifts: Some(&shifts), activation, ..Steps::default() },
-            dtype,
-        )
+        let operands = &[images.into(), (&scales).into(), (&shifts).into()];
+        self.evaluate(Formula { op: OP, function: Function::MultiplyAdd(activation), dtype, operands })
     }
 
     pub(super) fn dense_f32(&self, tensor: &Tensor) -> Result<Tensor> {

@@ -3,7 +3,7 @@
 use roctane_kernels::Source;
 
 use super::elementwise::Activation;
-use super::launch::{FLOATS, dtype_code};
+use super::launch::{Class, FLOATS, dtype_code};
 use super::matrix::MatrixUnit;
 use super::tiles::{TILE_COLUMNS, Tiles};
 use crate::compile::Program;
@@ -38,7 +38,33 @@ fn typed(source: &'static Source, chip: &Chip, dtype: DType) -> Program {
 
 /// A source whose kernels are told their types as they run.
 pub(super) fn untyped(source: &'static Source, chip: &Chip) -> Program {
-    typed(source, chip, DType::F32)
+    general(source, chip, Class::Single)
+}
+
+/// A source whose kernels compute in one class, and are told their types within it as they run.
+pub(super) fn general(source: &'static Source, chip: &Chip, class: Class) -> Program {
+    let mut program = typed(source, chip, DType::F32);
+    program.defines.push(("CLASS", class as i64));
+    program
+}
+
+/// Only the f32 class keeps the functions of the maths `library` apart.
+pub(super) fn elementwise(chip: &Chip, class: Class, library: bool) -> Program {
+    let mut program = general(&roctane_kernels::ELEMENTWISE, chip, class);
+    program.defines.push(("FUNCTIONS", (library || class != Class::Single).into()));
+    program
+}
+
+fn general_programs(chip: &Chip) -> Vec<Program> {
+    use roctane_kernels::{CAST, COPY, GENERATE, REDUCE, ROWS, SUM};
+    let mut all = vec![elementwise(chip, Class::Single, false)];
+    all.extend([&CAST, &COPY, &SUM].map(|source| untyped(source, chip)));
+    for class in Class::ALL {
+        all.push(elementwise(chip, class, true));
+        all.extend([&GENERATE, &REDUCE].map(|source| general(source, chip, class)));
+        all.extend((class != Class::Integer).then(|| general(&ROWS, chip, class)));
+    }
+    all
 }
 
 pub(super) fn norm(chip: &Chip, dtype: DType) -> Program {
@@ -92,8 +118,7 @@ impl Target<'_> {
 
 /// All the programs that run on a chip whose matrix unit passes its check.
 pub(crate) fn programs(chip: &Chip) -> Vec<Program> {
-    let sources = [&roctane_kernels::ELEMENTWISE, &roctane_kernels::GENERATE, &roctane_kernels::SUM];
-    let mut all: Vec<Program> = sources.map(|source| untyped(source, chip)).into();
+    let mut all = general_programs(chip);
     for dtype in FLOATS {
         let target = Target { chip, dtype, unit: MatrixUnit::of(chip, dtype) };
         let mut variants = vec![norm(chip, dtype), target.pack()];

@@ -58,6 +58,51 @@ impl Tensor {
         Ok(self.view(shape.to_vec(), strides))
     }
 
+    /// Any view of the memory that this tensor spans, `offset` elements from its first. It may repeat elements, but
+    /// then cannot be written to.
+    pub fn strided(&self, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
+        let span = self.span_bytes() / self.dtype.size();
+        let empty = byte_len(shape, self.dtype)? == 0;
+        let reach =
+            |last: usize, (extent, stride): (&usize, &usize)| last.checked_add((extent - 1).checked_mul(*stride)?);
+        let fits = || shape.iter().zip(strides).try_fold(offset, reach).is_some_and(|last| last < span);
+        if shape.len() != strides.len() || !(empty || fits()) {
+            let problem = format!("{shape:?} with strides {strides:?} from {offset} does not lie in {span} elements");
+            return Err(Error::invalid("strided", problem));
+        }
+        if empty {
+            return Ok(self.view(shape.to_vec(), contiguous_strides(shape)));
+        }
+        // The stride of an axis of one entry is never used, but must not overflow what it is multiplied by.
+        let strides = strides.iter().map(|&stride| stride.min(span)).collect();
+        Ok(Self { offset: self.offset + offset, ..self.view(shape.to_vec(), strides) })
+    }
+
+    /// The same bytes as elements of another type.
+    ///
+    /// If the sizes differ, the last axis grows or shrinks: it must be consecutive, and divide into aligned elements.
+    pub fn reinterpret(&self, dtype: DType) -> Result<Self> {
+        let (from, to) = (self.dtype.size(), dtype.size());
+        if from == to {
+            return Ok(Self { dtype, ..self.clone() });
+        }
+        let refuse = || {
+            let problem = format!("{self:?} with strides {:?} has no whole, aligned rows of {dtype}", self.strides);
+            Error::invalid("reinterpret", problem)
+        };
+        let rescale = |count: usize| (count * from).is_multiple_of(to).then_some(count * from / to).ok_or_else(refuse);
+        let last = self.shape.len().checked_sub(1).ok_or_else(refuse)?;
+        if self.shape[last] > 1 && self.strides[last] != 1 || !self.address().is_multiple_of(to as u64) {
+            return Err(refuse());
+        }
+        let mut view = Self { dtype, offset: rescale(self.offset)?, ..self.clone() };
+        (view.shape[last], view.strides[last]) = (rescale(self.shape[last])?, 1);
+        for axis in (0..last).filter(|&axis| self.shape[axis] > 1) {
+            view.strides[axis] = rescale(self.strides[axis])?;
+        }
+        Ok(view)
+    }
+
     /// The caller answers for the view lying inside the buffer.
     pub(super) fn view(&self, shape: Vec<usize>, strides: Vec<usize>) -> Self {
         Self { buffer: self.buffer.clone(), offset: self.offset, shape, strides, dtype: self.dtype }
@@ -97,6 +142,16 @@ impl Tensor {
         self.shape.iter().zip(&self.strides).any(|(&extent, &stride)| extent > 1 && stride == 0)
     }
 
+    /// False if each axis steps over all that the shorter-strided ones reach.
+    fn may_repeat_elements(&self) -> bool {
+        let axes = || (0..self.shape.len()).filter(|&axis| self.shape[axis] > 1);
+        let reach_below = |axis: usize| -> usize {
+            let inner = axes().filter(|&other| (self.strides[other], other) < (self.strides[axis], axis));
+            inner.map(|other| (self.shape[other] - 1) * self.strides[other]).sum()
+        };
+        !self.is_empty() && axes().any(|axis| self.strides[axis] <= reach_below(axis))
+    }
+
     /// Whether `axis` is consecutive, and every line along it is whole, aligned runs of `run` elements.
     pub(super) fn has_aligned_runs(&self, axis: usize, run: usize) -> bool {
         let piece = run.min(PIECE_BYTES / self.dtype.size());
@@ -111,8 +166,8 @@ impl Tensor {
     /// Checks that an op may write this tensor while it reads `sources`. It may be the very same view as those that
     /// are read only at the place being written (`pointwise`); otherwise their spans of memory must not meet.
     pub(super) fn check_writable(&self, op: &'static str, sources: &[&Self], pointwise: &[&Self]) -> Result<()> {
-        if self.is_broadcast() {
-            return Err(Error::invalid(op, "the destination is a broadcast view"));
+        if self.may_repeat_elements() {
+            return Err(Error::invalid(op, "the destination is a broadcast view, or its axes overlap"));
         }
         let same = |other: &Self| {
             let same_steps = |axis: usize| self.shape[axis] == 1 || self.strides[axis] == other.strides[axis];
@@ -134,6 +189,25 @@ impl Tensor {
     }
 }
 
+/// The shape that all of `shapes` broadcast to.
+pub(super) fn broadcast_shape<'a>(
+    op: &'static str,
+    shapes: impl IntoIterator<Item = &'a [usize]>,
+) -> Result<Vec<usize>> {
+    let mut all: Vec<usize> = Vec::new();
+    for shape in shapes {
+        let clashes = all.iter().rev().zip(shape.iter().rev()).any(|(&a, &b)| a != b && a != 1 && b != 1);
+        if clashes {
+            return Err(Error::invalid(op, format!("{all:?} and {shape:?} do not broadcast together")));
+        }
+        all.splice(..0, shape[..shape.len().saturating_sub(all.len())].iter().copied());
+        for (extent, &other) in all.iter_mut().rev().zip(shape.iter().rev()).filter(|(extent, _)| **extent == 1) {
+            *extent = other;
+        }
+    }
+    Ok(all)
+}
+
 /// NCHW's axes as channels-last memory orders them.
 pub(super) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
@@ -141,6 +215,14 @@ impl Device {
     /// A row-major tensor whose values are unspecified until something is written to it.
     pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
         Ok(Tensor::from_buffer(self.alloc(byte_len(shape, dtype)?)?, shape, dtype))
+    }
+
+    /// A dense tensor with the shape of `model`, and its order in memory. Its values are unspecified.
+    pub fn empty_like(&self, model: &Tensor, dtype: DType) -> Result<Tensor> {
+        if model.is_contiguous() {
+            return self.empty(&model.shape, dtype);
+        }
+        self.empty_in_order(&model.shape, dtype, &model.axis_order())
     }
 
     /// A dense tensor whose axes lie in memory in `order`, outermost first.

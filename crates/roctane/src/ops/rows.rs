@@ -1,0 +1,117 @@
+//! Softmax and the norms of one axis: the ops of `rows.hip`.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::launch::{Class, Data, THREADS, check_axes, check_float};
+use super::programs;
+use super::team::{Teams, rows};
+use super::walk::{MAX_STEPS, WalkArgs};
+use crate::{Device, Error, Result, Tensor};
+
+/// `WIDE` in `rows.hip`.
+const WIDE: usize = 4;
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Softmax,
+    LogSoftmax,
+    LayerNorm,
+    RmsNorm,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct RowArgs {
+    rows: WalkArgs<2>,
+    output: Data,
+    input: Data,
+    affine: [Data; 2],
+    length: u64,
+    strides: [u64; 2],
+    epsilon: f64,
+    teams: Teams,
+    kind: i32,
+    unused: i32,
+}
+
+/// Normalisations of one axis, each in one launch. They take floats, and compute in f32 or f64.
+impl Device {
+    /// `exp(x) / sum(exp(x))` along `axis`, without overflow. A row that is all `-inf` gives NaN.
+    pub fn softmax(&self, tensor: &Tensor, axis: usize) -> Result<Tensor> {
+        self.normalize_rows("softmax", Kind::Softmax, tensor, axis, [None; 2], 0.0)
+    }
+
+    /// The logarithm of [`Device::softmax`], accurate where that would be 0.
+    pub fn log_softmax(&self, tensor: &Tensor, axis: usize) -> Result<Tensor> {
+        self.normalize_rows("log_softmax", Kind::LogSoftmax, tensor, axis, [None; 2], 0.0)
+    }
+
+    /// `(x - mean) / sqrt(variance + epsilon) * weight + bias` along the last axis, whose extent those two have.
+    pub fn layer_norm(
+        &self,
+        tensor: &Tensor,
+        weight: Option<&Tensor>,
+        bias: Option<&Tensor>,
+        epsilon: f64,
+    ) -> Result<Tensor> {
+        let last = tensor.shape.len().saturating_sub(1);
+        self.normalize_rows("layer_norm", Kind::LayerNorm, tensor, last, [weight, bias], epsilon)
+    }
+
+    /// `x / sqrt(mean(x * x) + epsilon) * weight` along the last axis, whose extent the weight has.
+    pub fn rms_norm(&self, tensor: &Tensor, weight: Option<&Tensor>, epsilon: f64) -> Result<Tensor> {
+        let last = tensor.shape.len().saturating_sub(1);
+        self.normalize_rows("rms_norm", Kind::RmsNorm, tensor, last, [weight, None], epsilon)
+    }
+
+    fn normalize_rows(
+        &self,
+        op: &'static str,
+        kind: Kind,
+        input: &Tensor,
+        axis: usize,
+        affine: [Option<&Tensor>; 2],
+        epsilon: f64,
+    ) -> Result<Tensor> {
+        self.check_owns(input)?;
+        check_float(op, input.dtype)?;
+        check_axes(op, input, &[axis])?;
+        let (length, class) = (input.shape[axis], Class::of(input.dtype));
+        let prepare = |vector: &Tensor| {
+            if vector.shape != [length] {
+                let problem = format!("rows of {length} cannot take a weight or a bias of {:?}", vector.shape);
+                return Err(Error::invalid(op, problem));
+            }
+            let dtype = if Class::of(vector.dtype) == class { vector.dtype } else { input.dtype.arithmetic() };
+            self.contiguous(&self.cast(vector, dtype)?)
+        };
+        let affine = [affine[0].map(prepare).transpose()?, affine[1].map(prepare).transpose()?];
+        let output = self.empty_like(input, input.dtype)?;
+        if output.is_empty() {
+            return Ok(output);
+        }
+        let operands = [&output, input];
+        let walk = rows(input, &[axis], operands);
+        let wide = operands.iter().all(|tensor| tensor.has_aligned_runs(axis, WIDE))
+            && affine.iter().flatten().all(|vector| vector.has_aligned_runs(0, WIDE));
+        let teams = Teams::new(self.chip(), &walk, length / if wide { WIDE } else { 1 }, input.strides[axis] as isize);
+        let program = programs::general(&roctane_kernels::ROWS, self.chip(), class);
+        walk.pieces(MAX_STEPS / length, &mut |rows| {
+            let args = RowArgs {
+                rows,
+                output: output.data(),
+                input: input.data(),
+                affine: affine.each_ref().map(|vector| Data::optional(vector.as_ref())),
+                length: length as u64,
+                strides: operands.map(|tensor| tensor.strides[axis] as u64),
+                epsilon,
+                teams,
+                kind: kind as i32,
+                unused: 0,
+            };
+            let grid = [teams.blocks(rows.count as usize) as u32, 1, 1];
+            self.launch(&program, if wide { "rows_wide" } else { "rows" }, grid, THREADS, &args)
+        })?;
+        Ok(output)
+    }
+}
