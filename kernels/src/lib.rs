@@ -57,13 +57,21 @@ pub static ELEMENTWISE: Source = source!("elementwise.hip");
 pub static GEMM: Source = source!("gemm.hip");
 /// Constants, ramps and random values.
 pub static GENERATE: Source = source!("generate.hip");
+/// Gathering and scattering.
+pub static INDEX: Source = source!("index.hip");
+/// Matrix products of f64 and integers.
+pub static MATMUL: Source = source!("matmul.hip");
 /// GroupNorm's statistics.
 pub static NORM: Source = source!("norm.hip");
 /// Packing of matrix operands.
 pub static PACK: Source = source!("pack.hip");
 /// Reductions and cumulative folds.
 pub static REDUCE: Source = source!("reduce.hip");
+/// Pooling and interpolation.
+pub static RESAMPLE: Source = source!("resample.hip");
 /// Softmax, layer norm and RMS norm.
 pub static ROWS: Source = source!("rows.hip");
+/// Sorting.
+pub static SORT: Source = source!("sort.hip");
 /// The sum of a tensor.
 pub static SUM: Source = source!("sum.hip");

@@ -136,6 +136,17 @@ pub enum Error {
         problem: String,
     },
 
+    /// An op that was queued earlier met an index outside its axis. It touched no memory, and the device stays usable.
+    #[error(
+        "an earlier op was given the index {index} for an axis of {extent} entries, and passed it over; check the indices"
+    )]
+    IndexOutOfRange {
+        /// One of the indices that were out of range.
+        index: i128,
+        /// The extent of the axis.
+        extent: usize,
+    },
+
     /// A file could not be read.
     #[error("cannot read {}: {error}", .path.display())]
     Io {

@@ -25,7 +25,7 @@ pub use half::{bf16, f16};
 pub use memory::{ALIGNMENT, Allocator, AllocatorKind, Available, Heap, MemoryKind, MemoryLimit, MemoryStats};
 pub use ops::KeyValues;
 pub use ops::{Activation, Conv, ConvAlgorithm, ConvUse, Filter, FilterOptions, MatrixPath, Moments, Norm};
-pub use ops::{Binary, Fold, Unary};
+pub use ops::{Binary, Fold, Indices, Interpolation, Order, Pool, Resize, Slide, Unary, Update};
 pub use plan::{Marker, Plan};
 pub use scalar::{Operand, Scalar};
 pub use size::ByteSize;

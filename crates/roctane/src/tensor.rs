@@ -104,7 +104,8 @@ impl Device {
             ));
         }
         let dense = self.contiguous(tensor)?;
-        self.download(&dense.buffer, dense.offset * dense.dtype.size(), out)
+        self.download(&dense.buffer, dense.offset * dense.dtype.size(), out)?;
+        self.check_indices()
     }
 
     /// Uploads `values` as a row-major tensor. The slice may be changed or freed as soon as this returns.

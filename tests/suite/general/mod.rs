@@ -2,6 +2,9 @@
 
 mod arrays;
 mod casts;
+mod convolutions;
+mod indexing;
 mod layouts;
 mod pointwise;
 mod reductions;
+mod resampling;

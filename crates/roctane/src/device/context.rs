@@ -10,7 +10,7 @@ use crate::compile::Kernels;
 use crate::driver::nvidia;
 use crate::driver::{Absence, Driver, Gpu, Status, amd};
 use crate::memory::Memory;
-use crate::ops::MatrixChecks;
+use crate::ops::{IndexFaults, MatrixChecks};
 use crate::transfer::Transfers;
 use crate::{Chip, DeviceOptions, Error, Result, Selector, Vendor};
 
@@ -21,6 +21,7 @@ pub(crate) struct Context {
     /// Why this GPU was chosen.
     pub reason: &'static str,
     pub kernels: Kernels,
+    pub index_faults: IndexFaults,
     pub matrix_checks: MatrixChecks,
     pub memory: Mutex<Memory>,
     pub transfers: Arc<Transfers>,
@@ -43,7 +44,17 @@ impl Context {
         let transfers = Transfers::new(&gpu, options)?;
         let memory = Mutex::new(Memory::new(&gpu, &transfers, &chip, options)?);
         let kernels = Kernels::new(&gpu, &chip, options.cache_dir.clone());
-        Ok(Self { selector, chip, reason, kernels, matrix_checks: MatrixChecks::default(), memory, transfers, gpu })
+        Ok(Self {
+            selector,
+            chip,
+            reason,
+            kernels,
+            index_faults: IndexFaults::default(),
+            matrix_checks: MatrixChecks::default(),
+            memory,
+            transfers,
+            gpu,
+        })
     }
 }
 

@@ -81,7 +81,8 @@ impl Device {
         if self.skips_work()? {
             return Ok(());
         }
-        self.settling(|| self.context.transfers.flush().and_then(|()| self.context.gpu.wait(Queue::Compute)))
+        self.settling(|| self.context.transfers.flush().and_then(|()| self.context.gpu.wait(Queue::Compute)))?;
+        self.check_indices()
     }
 
     /// How many kernel programs this device has compiled. Those found in the disk cache do not count.

@@ -74,7 +74,7 @@ impl Memory {
     }
 
     /// An aligned block of at least `len`, and the region that it lies in.
-    fn allocate(&mut self, len: usize, weights: bool) -> Result<(u64, Region)> {
+    pub fn allocate(&mut self, len: usize, weights: bool) -> Result<(u64, Region)> {
         let bytes = len.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX / ALIGNMENT * ALIGNMENT);
         let address = self.attempt(bytes, weights).or_else(|error| self.retry(error, bytes, weights))?;
         let region = self.heap.region_of(address, bytes).filter(|region| region.weights == weights);
@@ -117,7 +117,7 @@ impl Memory {
         })
     }
 
-    fn free(&mut self, address: u64, len: usize, region: Region) {
+    pub fn free(&mut self, address: u64, len: usize, region: Region) {
         if region.weights {
             return self.heap.release(address);
         }

@@ -116,6 +116,11 @@ impl Device {
         Ok(output)
     }
 
+    /// As [`Tensor::reshape`], but with a row-major copy when the strides allow no view.
+    pub fn reshaped(&self, tensor: &Tensor, shape: &[usize]) -> Result<Tensor> {
+        tensor.reshape(shape).or_else(|_| self.contiguous(tensor)?.reshape(shape))
+    }
+
     /// A copy with each of `axes` reversed.
     pub fn flip(&self, tensor: &Tensor, axes: &[usize]) -> Result<Tensor> {
         self.check_owns(tensor)?;

@@ -127,7 +127,7 @@ pub(super) fn grid(blocks: &Range<u64>) -> [u32; 3] {
 }
 
 impl Device {
-    /// Checks that the tensors are on this device and of one type that ops compute in, and returns that type.
+    /// Checks that the tensors are on this device and of one type that the matrix kernels compute in, and returns that type.
     pub(super) fn float_operands(&self, op: &'static str, first: &Tensor, others: &[&Tensor]) -> Result<DType> {
         if !FLOATS.contains(&first.dtype) {
             return Err(Error::invalid(
@@ -135,6 +135,11 @@ impl Device {
                 format!("it computes in f32, f16 or bf16, not {}; cast first", first.dtype),
             ));
         }
+        self.operands(first, others)
+    }
+
+    /// Checks that the tensors are on this device and of one type, and returns that type.
+    pub(super) fn operands(&self, first: &Tensor, others: &[&Tensor]) -> Result<DType> {
         for tensor in std::iter::once(&first).chain(others) {
             self.check_owns(tensor)?;
             if tensor.dtype != first.dtype {

@@ -1,27 +1,99 @@
 //! Matrix products.
 
-use super::launch::extents;
+use bytemuck::{Pod, Zeroable};
+
+use super::launch::{Class, Data, FLOATS, THREADS, extents};
 use super::matrix::MatrixUnit;
 use super::pack::Side;
 use super::product::{Product, Window};
-use super::programs::Target;
-use crate::{Device, Error, Result, Tensor};
+use super::programs::{self, Target};
+use super::views::broadcast_shape;
+use super::walk::{Axis, Walk, WalkArgs};
+use crate::{DType, Device, Error, Result, Tensor};
 
 const OP: &str = "matmul";
 
+/// `SIDE` in `matmul.hip`.
+const SIDE: usize = 32;
+
+/// The multiplications of 64 bits in one launch. The slowest supported chip takes about 0.2 s over them.
+const MAX_PRODUCTS: usize = 1 << 32;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct MatmulArgs {
+    walk: WalkArgs<5>,
+    output: Data,
+    factors: [Data; 2],
+    extents: [u64; 3],
+    strides: [u64; 4],
+}
+
 impl Device {
-    /// `[m, k]` times `[k, n]`, summed in f32. Either may have a batch axis in front; a batch of one is repeated.
+    /// `[.., m, k]` times `[.., k, n]`, whose batch axes broadcast together. The result is row-major.
     ///
-    /// Any strides work. The right operand is packed at each call, so a layer's weights are better held as a 1x1
-    /// [`Filter`](crate::Filter).
+    /// f64 is summed in f64 and the other floats in f32; integers wrap. Any strides work. The right operand is packed
+    /// at each call, so a layer's weights are better held as a 1x1 [`Filter`](crate::Filter).
     pub fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        let dtype = self.float_operands(OP, a, &[b])?;
-        let batched = |t: &Tensor| match t.shape[..] {
-            [rows, columns] => t.broadcast_to(&[1, rows, columns]),
-            _ => Ok(t.clone()),
+        let dtype = self.operands(a, &[b])?;
+        let unfit = || Error::invalid(OP, format!("{:?} and {:?} do not multiply", a.shape, b.shape));
+        let (a_batch, &[m, k]) = a.shape.split_last_chunk().ok_or_else(unfit)?;
+        let (b_batch, &[_, n]) = b.shape.split_last_chunk().filter(|(_, [rows, _])| *rows == k).ok_or_else(unfit)?;
+        let batch = broadcast_shape(OP, [a_batch, b_batch]).map_err(|_| unfit())?;
+        let batched = |rows, columns| [&batch[..], &[rows, columns]].concat();
+        if a.is_empty() || b.is_empty() {
+            return self.zeros(&batched(m, n), dtype);
+        }
+        let (a, b) = (a.broadcast_to(&batched(m, k))?, b.broadcast_to(&batched(k, n))?);
+        if Class::of(dtype) != Class::Single {
+            return self.plain_matmul(&a, &b, &batched(m, n));
+        }
+        if !FLOATS.contains(&dtype) {
+            return self.cast(&self.matmul(&self.cast(&a, DType::F32)?, &self.cast(&b, DType::F32)?)?, dtype);
+        }
+
+        let count = batch.iter().product();
+        let stacked = |t: &Tensor| {
+            let (shape, strides) = (&t.shape[batch.len()..], &t.strides[batch.len()..]);
+            if (0..batch.len()).all(|axis| t.stride_in(t.shape.len(), axis) == 0) {
+                return Ok(t.view([&[1], shape].concat(), [&[0], strides].concat()));
+            }
+            self.reshaped(t, &[&[count], shape].concat())
         };
-        let product = self.matmul_on(self.matrix_unit(dtype)?, &batched(a)?, &batched(b)?)?;
-        if a.shape.len() == 2 && b.shape.len() == 2 { product.reshape(&product.shape[1..]) } else { Ok(product) }
+        let (mut a, b) = (stacked(&a)?.broadcast_to(&[count, m, k])?, stacked(&b)?);
+        // Matrices that share their right operand fill tiles better as one tall matrix.
+        if let (1, Ok(tall)) = (b.shape[0], a.reshape(&[1, count * m, k])) {
+            a = tall;
+        }
+        self.matmul_on(self.matrix_unit(dtype)?, &a, &b)?.reshape(&batched(m, n))
+    }
+
+    /// Both operands have all the batch axes.
+    fn plain_matmul(&self, a: &Tensor, b: &Tensor, shape: &[usize]) -> Result<Tensor> {
+        let output = self.empty(shape, a.dtype)?;
+        let (down, across) = (shape.len() - 2, shape.len() - 1);
+        let tiled = |axis: usize| {
+            let [to, left, right] = [&output, a, b].map(|tensor| tensor.strides[axis] as isize);
+            let (side, strides) = match shape.len() - axis {
+                1 => (SIDE, [to, 0, right, 0, 1]),
+                2 => (SIDE, [to, left, 0, 1, 0]),
+                _ => (1, [to, left, right, 0, 0]),
+            };
+            Axis { size: shape[axis].div_ceil(side), strides: strides.map(|stride| stride * side as isize) }
+        };
+        let program = programs::general(&roctane_kernels::MATMUL, self.chip(), Class::of(a.dtype));
+        let limit = MAX_PRODUCTS / (SIDE * SIDE) / a.shape[across];
+        Walk::new((0..shape.len()).rev().map(tiled)).pieces(limit, &mut |walk| {
+            let args = MatmulArgs {
+                walk,
+                output: output.data(),
+                factors: [a.data(), b.data()],
+                extents: [shape[down], shape[across], a.shape[across]].map(|extent| extent as u64),
+                strides: [a.strides[down], b.strides[across], a.strides[across], b.strides[down]].map(|s| s as u64),
+            };
+            self.launch(&program, "matmul", [walk.count, 1, 1], THREADS, &args)
+        })?;
+        Ok(output)
     }
 
     pub(super) fn matmul_on(&self, unit: MatrixUnit, a: &Tensor, b: &Tensor) -> Result<Tensor> {

@@ -56,12 +56,13 @@ pub(super) fn elementwise(chip: &Chip, class: Class, library: bool) -> Program {
 }
 
 fn general_programs(chip: &Chip) -> Vec<Program> {
-    use roctane_kernels::{CAST, COPY, GENERATE, REDUCE, ROWS, SUM};
+    use roctane_kernels::{CAST, COPY, GENERATE, INDEX, MATMUL, REDUCE, RESAMPLE, ROWS, SORT, SUM};
     let mut all = vec![elementwise(chip, Class::Single, false)];
-    all.extend([&CAST, &COPY, &SUM].map(|source| untyped(source, chip)));
+    all.extend([&CAST, &COPY, &SORT, &SUM].map(|source| untyped(source, chip)));
     for class in Class::ALL {
         all.push(elementwise(chip, class, true));
-        all.extend([&GENERATE, &REDUCE].map(|source| general(source, chip, class)));
+        all.extend([&GENERATE, &INDEX, &REDUCE, &RESAMPLE].map(|source| general(source, chip, class)));
+        all.extend((class != Class::Single).then(|| general(&MATMUL, chip, class)));
         all.extend((class != Class::Integer).then(|| general(&ROWS, chip, class)));
     }
     all
