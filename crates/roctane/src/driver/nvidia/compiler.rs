@@ -67,7 +67,8 @@ impl Compiler for NvidiaCompiler {
 
     fn options(&self, chip: &Chip) -> Vec<String> {
         // NVRTC optimises fully unless told not to, and refuses `-O3`.
-        vec![format!("--gpu-architecture={}", chip.arch), "-std=c++17".into()]
+        // NVRTC otherwise takes a generic lambda for host code.
+        vec![format!("--gpu-architecture={}", chip.arch), "-std=c++17".into(), "-default-device".into()]
     }
 
     fn compile(&self, unit: &Unit<'_>) -> Result<Vec<u8>> {
