@@ -114,7 +114,7 @@ fn a_custom_allocator_that_breaks_its_contract_is_named() {
 #[test]
 fn a_request_that_no_device_could_meet_is_out_of_memory_and_the_device_goes_on() {
     let device = support::device();
-    for bytes in [1 << 50, isize::MAX as usize] {
+    for bytes in [1 << 44, isize::MAX as usize] {
         let error = take(&device, bytes).unwrap_err();
         assert!(matches!(error, Error::OutOfMemory { needed, available, .. } if needed >= bytes && available > 0));
     }

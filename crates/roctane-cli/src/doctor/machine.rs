@@ -64,7 +64,7 @@ fn describe(name: &str, chip: &Chip) -> Finding {
     Finding { figures, ..Status::Ok.of(name, format_args!("{chip}: {kind}, {memory}, wave{wave}, xnack {xnack}")) }
 }
 
-pub fn defaults(device: &Device) -> Vec<Finding> {
+pub fn defaults(device: &Device) -> impl Iterator<Item = Finding> {
     let decisions = device.decisions().into_iter().map(|decision| Finding {
         figures: json!({ "choice": decision.choice, "reason": decision.reason }),
         ..Status::Ok.of(decision.subject, format_args!("{}: {}", decision.choice, decision.reason))
@@ -73,5 +73,8 @@ pub fn defaults(device: &Device) -> Vec<Finding> {
         Ok(room) => Status::Ok.of("available", format_args!("{}, by the {}", ByteSize(room.bytes), room.limit)),
         Err(error) => Status::Problem.of("available", error),
     };
-    decisions.chain([describe("chip", device.chip()), available]).collect()
+    // It runs a kernel, so it comes last. The self-test reports why it failed, if it does.
+    let dtype = std::iter::once_with(|| device.fastest_dtype().ok()).flatten();
+    let dtype = dtype.map(|dtype| Status::Ok.of("dtype", format_args!("{dtype}: the chip multiplies none faster")));
+    decisions.chain([describe("chip", device.chip()), available]).chain(dtype)
 }

@@ -110,6 +110,10 @@ impl Gpu {
 
     /// `None` if the driver has no room.
     pub fn allocate(&self, kind: MemoryKind, bytes: usize) -> Result<Option<u64>> {
+        // No address space is this large, and a driver that rounds such a size up could overflow.
+        if bytes as u64 >= 1 << 48 {
+            return Ok(None);
+        }
         // SAFETY: `call` binds the device.
         unless_full(self.call(|driver| unsafe { driver.allocate(kind, bytes) }))
     }
