@@ -73,8 +73,12 @@ fn a_path_and_a_callers_mappings_load_exactly_through_bounded_pinned_memory() {
 
 #[test]
 fn small_tensors_share_copies_and_allocations_converted_or_not() {
-    let (sample, machine) = (Sample::new(&[1000; 500]), support::machine(&["gfx1100"]));
-    let (device, file) = (support::device_on(&machine), sample.open());
+    let (values, names): (Vec<_>, Vec<_>) = (0..500u16).map(|i| (f32_bytes(&[i.into(); 250]), i.to_string())).unzip();
+    let stored: Vec<_> =
+        names.iter().zip(&values).map(|(name, bytes)| (&**name, "F32", &[250][..], &**bytes)).collect();
+    let (file, machine) =
+        (WeightFile::from_memory("many", unpadded_file(&stored)).unwrap(), support::machine(&["gfx1100"]));
+    let device = support::device_on(&machine);
     let cost = |options| {
         let before = machine.counts();
         let loaded = device.load_weights(&file, file.names(), options).unwrap();
@@ -83,12 +87,12 @@ fn small_tensors_share_copies_and_allocations_converted_or_not() {
     };
     let (copies, allocations, loaded) = cost(LoadOptions::new());
     assert_eq!((copies, allocations), (2, 2));
-    sample.assert_is(&loaded);
     let (copies, allocations, converted) = cost(LoadOptions::new().dtype(DType::F16));
-    assert_eq!((copies, allocations), (2, 2 + 4));
-    assert!(
-        converted["499"].to_vec::<f16>().unwrap().into_iter().eq(sample.tensors[499].iter().map(|&b| f16::from(b)))
-    );
+    assert_eq!((copies, allocations), (2, 2 + 1));
+    for (index, name) in names.iter().enumerate() {
+        assert_eq!(loaded[name].to_vec::<f32>().unwrap(), [index as f32; 250]);
+        assert_eq!(converted[name].to_vec::<f16>().unwrap(), [f16::from_f32(index as f32); 250]);
+    }
 }
 
 /// Files whose f32 data starts at an odd offset are common, and some loaders refuse them.
@@ -100,6 +104,7 @@ fn a_misaligned_file_gives_exact_values_that_kernels_can_read() {
         ("bytes", "U8", &[3], &[7, 8, 9]),
         ("halves", "F16", &[3], &half_bytes),
         ("floats", "F32", &[4, 16], &f32_bytes(&floats)),
+        ("index", "I64", &[1], &(-100_001i64).to_le_bytes()),
         ("scalar", "F32", &[], &f32_bytes(&[0.5])),
     ]);
     let (device, file) = (support::device(), WeightFile::from_memory("odd", bytes).unwrap());
@@ -110,7 +115,8 @@ fn a_misaligned_file_gives_exact_values_that_kernels_can_read() {
     assert_eq!(product.shape(), [4, 16]);
     assert!(product.to_vec::<f32>().unwrap().into_iter().eq(floats.iter().map(|value| value * 0.5)));
 
-    let converted = device.load_weights(&file, ["floats", "halves"], LoadOptions::new().dtype(DType::BF16)).unwrap();
+    let converted = device.load_weights(&file, file.names(), LoadOptions::new().dtype(DType::BF16)).unwrap();
+    assert_eq!(converted["index"].to_vec::<i64>().unwrap(), [-100_001]);
     assert!(converted["floats"].to_vec::<bf16>().unwrap().into_iter().eq(floats.into_iter().map(bf16::from_f32)));
     assert_eq!(converted["halves"].to_vec::<bf16>().unwrap(), halves.map(|half| bf16::from_f32(half.into())));
 }

@@ -26,7 +26,7 @@ impl<'a> LoadOptions<'a> {
         Self::default()
     }
 
-    /// Converts every tensor to `dtype`, on the device.
+    /// Converts every floating-point tensor to `dtype`, on the device. Integers keep their types.
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype: Some(dtype), ..self }
     }
@@ -98,7 +98,7 @@ impl Device {
         let total = bytes_of(&wanted);
         let mut report = options.progress.unwrap_or_else(|| Box::new(|_| ()));
         let (kept, converted): (Vec<_>, Vec<_>) =
-            wanted.into_iter().partition(|tensor| options.dtype.is_none_or(|dtype| dtype == tensor.dtype));
+            wanted.into_iter().partition(|tensor| options.dtype.is_none_or(|dtype| !converts(tensor, dtype)));
 
         let (mut tensors, mut before) = (HashMap::new(), 0);
         for batch in batches(&converted).chain([&kept[..]]) {
@@ -106,7 +106,7 @@ impl Device {
             // What was sent includes padding, so it can be a little more than what was read.
             let mut progress = |sent: usize| report(LoadProgress { done: before + sent.min(bytes), total });
             let mut loaded = self.load_as_stored(file, batch, &mut progress)?;
-            if let Some(dtype) = options.dtype.filter(|&dtype| batch.iter().any(|tensor| tensor.dtype != dtype)) {
+            if let Some(dtype) = options.dtype.filter(|&dtype| batch.iter().any(|tensor| converts(tensor, dtype))) {
                 let targets = self.place(batch, |_| dtype)?.tensors;
                 loaded.iter().zip(&targets).try_for_each(|(stored, target)| self.copy(stored, target))?;
                 loaded = targets;
@@ -162,6 +162,11 @@ fn want<'a>(file: &'a WeightFile, name: &str) -> Result<Wanted<'a>> {
         ))
     };
     Ok(Wanted { name: name.to_owned(), info, dtype: info.dtype().ok_or_else(unknown)? })
+}
+
+/// A checkpoint's integers are indices or packed codes, which a float would spoil.
+fn converts(tensor: &Wanted<'_>, dtype: DType) -> bool {
+    tensor.dtype != dtype && tensor.dtype.is_float()
 }
 
 fn bytes_of(tensors: &[Wanted<'_>]) -> usize {
