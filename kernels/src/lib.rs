@@ -73,5 +73,9 @@ pub static RESAMPLE: Source = source!("resample.hip");
 pub static ROWS: Source = source!("rows.hip");
 /// Sorting.
 pub static SORT: Source = source!("sort.hip");
+/// Pieces of an image into and out of the dense form that a library takes.
+pub static STAGING: Source = source!("staging.hip");
 /// The sum of a tensor.
 pub static SUM: Source = source!("sum.hip");
+/// The plain form of a packed filter.
+pub static UNPACK: Source = source!("unpack.hip");

@@ -6,6 +6,7 @@ mod general;
 mod loading;
 mod memory;
 mod ops;
+mod policy;
 mod support;
 mod transfer;
 mod vae;

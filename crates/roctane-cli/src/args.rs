@@ -1,18 +1,45 @@
 //! The arguments that several commands share.
 
 use std::fs;
+use std::num::NonZeroUsize;
 use std::path::Path;
+use std::str::FromStr;
 
-use roctane::{AllocatorKind, ByteSize, Device, DeviceOptions};
+use roctane::{AllocatorKind, ByteSize, ConvPolicy, Device, DeviceOptions};
 use roctane_vae::{Model, Options, Precision};
 
 use crate::Result;
 use crate::terminal::Bar;
 
+/// No image may have more values than this, so a larger batch is refused before its input is made.
+const MAX_PIXELS: usize = 1 << 28;
+
 /// How a VAE runs on the device.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct Compute {
+    /// auto, builtin, vendor, im2col, or a .toml file of rules [default: ROCTANE_CONV, or auto]
+    #[arg(long, value_name = "POLICY")]
+    conv: Option<ConvPolicy>,
+
+    #[command(flatten)]
+    resources: Resources,
+}
+
+impl Compute {
+    pub fn open(&self, options: DeviceOptions) -> Result<Device> {
+        self.resources.open(self.conv.iter().cloned().fold(options, DeviceOptions::conv_policy))
+    }
+
+    pub fn load_options(&self) -> Options<'static> {
+        self.resources.load_options()
+    }
+}
+
+/// The type and the memory that a VAE runs in.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct Resources {
     /// The type to compute in: auto, f32, f16 or bf16
     #[arg(long, default_value = "auto")]
     dtype: Precision,
@@ -26,7 +53,7 @@ pub struct Compute {
     allocator: Option<AllocatorKind>,
 }
 
-impl Compute {
+impl Resources {
     pub fn open(&self, mut options: DeviceOptions) -> Result<Device> {
         if let Some(ByteSize(bytes)) = self.memory_budget {
             options = options.memory_budget(bytes);
@@ -41,6 +68,40 @@ impl Compute {
     pub fn load_options(&self) -> Options<'static> {
         let bar = Bar::bytes("loading");
         Options::new().precision(self.dtype).progress(move |progress| bar.show(progress))
+    }
+}
+
+/// An image's, in pixels.
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub width: usize,
+    pub height: usize,
+}
+
+impl FromStr for Size {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let side =
+            |side: &str| side.trim().parse().map(NonZeroUsize::get).or(Err("give a size such as 1024 or 1280x720"));
+        let (width, height) = text.split_once(['x', 'X']).unwrap_or((text, text));
+        Ok(Self { width: side(width)?, height: side(height)? })
+    }
+}
+
+impl Size {
+    pub fn latent_shape(self, model: &Model, batch: usize) -> Result<[usize; 4]> {
+        let Self { width, height } = self;
+        let factor = model.spatial_factor();
+        if !width.is_multiple_of(factor) || !height.is_multiple_of(factor) {
+            return Err(
+                format!("this model's images have sides that are multiples of {factor}, not {width}x{height}").into()
+            );
+        }
+        if batch.saturating_mul(width).saturating_mul(height) > MAX_PIXELS {
+            return Err(format!("{batch} images of {width}x{height} are past the limit of {MAX_PIXELS} pixels").into());
+        }
+        Ok([batch, model.latent_channels(), height / factor, width / factor])
     }
 }
 

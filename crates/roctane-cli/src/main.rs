@@ -10,6 +10,7 @@ mod encode;
 mod kernels;
 mod summary;
 mod terminal;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -43,6 +44,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Measure this machine
     Bench(bench::Args),
+    /// Time the convolution algorithms for a model and size, and store the winners
+    Tune(tune::Args),
     /// Compile every kernel for an AMD architecture; needs no GPU
     Kernels(kernels::Args),
     /// Print the completion script for a shell
@@ -68,6 +71,7 @@ fn run(Cli { device, command }: Cli) -> Result {
         Command::Encode(args) => encode::run(args, options),
         Command::Doctor(args) => doctor::run(args, options),
         Command::Bench(args) => bench::run(args, options),
+        Command::Tune(args) => tune::run(args, options),
         Command::Kernels(args) => kernels::run(args, options),
         Command::Completions(args) => completions::run(args),
     }

@@ -13,6 +13,9 @@ pub type hipDeviceAttribute_t = c_int;
 /// A hint about managed memory.
 pub type hipMemoryAdvise = c_int;
 
+/// Declares opaque pointers. It is exported for the bindings of other ROCm libraries.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! handles {
     ($($(#[$doc:meta])* $handle:ident => $target:ident;)*) => {$(
         #[doc(hidden)]

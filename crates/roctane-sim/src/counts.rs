@@ -8,7 +8,7 @@ use roctane_hip_sys::hipError_t;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
-    /// Calls of HIP and hiprtc by name, failed ones included. Those that only read or describe an error are left out.
+    /// Calls of every library by name, failed ones included. Those that only read or describe an error are left out.
     pub calls: BTreeMap<&'static str, u64>,
     /// Work by kernel name.
     pub kernels: BTreeMap<String, KernelCounts>,
@@ -41,6 +41,8 @@ pub struct Counts {
     pub live_modules: usize,
     /// hiprtc programs created and not destroyed.
     pub live_programs: usize,
+    /// Handles and descriptors of MIOpen and rocBLAS created and not destroyed.
+    pub live_library_objects: usize,
 
     /// A description of each breach of HIP's contract, oldest first. Correct code leaves this empty.
     pub misuses: Vec<String>,
@@ -74,6 +76,7 @@ impl Counts {
             (self.live_events, "events"),
             (self.live_modules, "modules"),
             (self.live_programs, "programs"),
+            (self.live_library_objects, "objects of MIOpen or rocBLAS"),
         ];
         held.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{count} {what}")).collect()
     }

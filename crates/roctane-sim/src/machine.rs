@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use roctane_hip_sys::{Hip, Hiprtc, Provider, hipErrorIllegalAddress};
+use roctane_miopen_sys::{Miopen, Rocblas, TensileFiles};
 
 use crate::state::{State, lock};
 use crate::{Counts, DeviceSpec, api};
@@ -32,6 +33,22 @@ pub struct MachineBuilder {
     pub(crate) devices: Vec<DeviceSpec>,
     pub(crate) peer_access: bool,
     pub(crate) pinned_limit: Option<usize>,
+    pub(crate) libraries: Libraries,
+}
+
+/// Which optional libraries are installed, and how they behave.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Libraries {
+    miopen: bool,
+    rocblas: bool,
+    pub miopen_version: [usize; 3],
+    pub naive_only: bool,
+}
+
+impl Default for Libraries {
+    fn default() -> Self {
+        Self { miopen: true, rocblas: true, miopen_version: [3, 4, 0], naive_only: false }
+    }
 }
 
 impl MachineBuilder {
@@ -51,6 +68,26 @@ impl MachineBuilder {
         Self { pinned_limit: Some(bytes), ..self }
     }
 
+    /// Leaves MIOpen out of the install.
+    pub fn without_miopen(self) -> Self {
+        Self { libraries: Libraries { miopen: false, ..self.libraries }, ..self }
+    }
+
+    /// Leaves rocBLAS out of the install, and so MIOpen, which is linked to it.
+    pub fn without_rocblas(self) -> Self {
+        Self { libraries: Libraries { miopen: false, rocblas: false, ..self.libraries }, ..self }
+    }
+
+    /// Makes MIOpen offer only its naive solver, whose launches are counted as the kernel `naive_conv`.
+    pub fn naive_miopen(self) -> Self {
+        Self { libraries: Libraries { naive_only: true, ..self.libraries }, ..self }
+    }
+
+    /// Sets the version that MIOpen reports.
+    pub fn miopen_version(self, miopen_version: [usize; 3]) -> Self {
+        Self { libraries: Libraries { miopen_version, ..self.libraries }, ..self }
+    }
+
     /// Builds the machine.
     pub fn build(self) -> Machine {
         Machine(Arc::new(Shared(Mutex::new(State::new(self)))))
@@ -68,7 +105,7 @@ impl Machine {
         MachineBuilder::default()
     }
 
-    /// The machine's entry points, for both HIP and hiprtc.
+    /// The machine's entry points, for all of its libraries.
     pub fn provider(&self) -> Arc<dyn Provider> {
         self.0.clone()
     }
@@ -81,6 +118,19 @@ impl Machine {
     /// The machine's hiprtc.
     pub fn hiprtc(&self) -> Hiprtc {
         Hiprtc::new(self.provider()).expect("the simulator has every entry point")
+    }
+
+    /// The machine's MIOpen, if it has one.
+    pub fn miopen(&self) -> Option<Miopen> {
+        Miopen::new(self.provider()).ok().filter(|_| lock(&self.0.0).libraries.miopen)
+    }
+
+    /// The machine's rocBLAS, if it has one, and the files in its folder of kernels.
+    pub fn rocblas(&self) -> Option<(Rocblas, TensileFiles)> {
+        let (rocblas, state) = (Rocblas::new(self.provider()).ok()?, lock(&self.0.0));
+        let covered = state.devices.iter().filter(|device| device.spec.has_tensile_file);
+        let names = covered.map(|device| format!("TensileLibrary_lazy_{}.dat", device.spec.arch.processor)).collect();
+        state.libraries.rocblas.then_some((rocblas, TensileFiles { folder: Some("rocblas/library".into()), names }))
     }
 
     /// The counters as they stand. Reading them runs no queued work.

@@ -17,6 +17,7 @@ pub struct DeviceSpec {
     pub(crate) memory_report: MemoryReport,
     pub(crate) overcommits: bool,
     pub(crate) foreign_matrix_layout: bool,
+    pub(crate) has_tensile_file: bool,
 }
 
 /// What `hipMemGetInfo` says.
@@ -60,6 +61,7 @@ impl DeviceSpec {
             memory_report: MemoryReport::Accurate,
             overcommits: false,
             foreign_matrix_layout: false,
+            has_tensile_file: true,
             arch,
         })
     }
@@ -100,6 +102,11 @@ impl DeviceSpec {
     /// Gives the matrix unit another lane layout than the name implies, as under `HSA_OVERRIDE_GFX_VERSION`.
     pub fn foreign_matrix_layout(self) -> Self {
         Self { foreign_matrix_layout: true, ..self }
+    }
+
+    /// Leaves rocBLAS with no kernels for the chip, so that a product, its own or MIOpen's, would abort the process.
+    pub fn without_tensile_file(self) -> Self {
+        Self { has_tensile_file: false, ..self }
     }
 
     pub(crate) fn reported_memory(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{ByteSize, DType, MemoryLimit};
+use crate::{ByteSize, ConvAlgorithm, DType, MemoryLimit};
 
 /// The result of a call to the runtime.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -109,6 +109,19 @@ pub enum Error {
         message: String,
     },
 
+    /// A convolution algorithm was asked for, and cannot run.
+    #[error(
+        "the `{algorithm}` convolution algorithm cannot run {convolution}: {cause}; use `auto` or `builtin` instead"
+    )]
+    ConvUnavailable {
+        /// The algorithm.
+        algorithm: ConvAlgorithm,
+        /// The convolution's type and shape, or `here` if the algorithm can run none.
+        convolution: String,
+        /// What is missing.
+        cause: String,
+    },
+
     /// An op was given a tensor of another device.
     #[error("an op on {expected} was given a tensor on {found}; move it with `Tensor::to_device` first")]
     DeviceMismatch {
@@ -156,7 +169,7 @@ pub enum Error {
         error: std::io::Error,
     },
 
-    /// A file is not a usable safetensors file.
+    /// A file of weights, of rules or of tuning cannot be used.
     #[error("{} {problem}", .path.display())]
     InvalidFile {
         /// The file.

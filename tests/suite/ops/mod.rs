@@ -1,7 +1,7 @@
 //! Each kernel against a plain reference, over ragged sizes.
 
 mod attention;
-mod conv;
+pub mod conv;
 mod elementwise;
 mod generate;
 mod matmul;

@@ -32,14 +32,14 @@ fn entry(list: &Path, name: &str) -> Value {
 }
 
 /// A model, a latent and the image that another implementation made of them.
-struct Case {
+pub struct Case {
     model: Model,
-    latent: Latent,
+    pub latent: Latent,
     expected: Image,
 }
 
 impl Case {
-    fn named(name: &str) -> Self {
+    pub fn named(name: &str) -> Self {
         Self::listed(&support::data("cases.json"), name)
     }
 
@@ -54,13 +54,13 @@ impl Case {
         }
     }
 
-    fn decoder(&self, device: &Device, precision: Precision) -> Decoder {
+    pub fn decoder(&self, device: &Device, precision: Precision) -> Decoder {
         Decoder::load(device, &self.model, Options::new().precision(precision)).unwrap()
     }
 
     /// Decodes, and checks the image.
     #[track_caller]
-    fn check(&self, decoder: &Decoder) -> roctane_vae::Report {
+    pub fn check(&self, decoder: &Decoder) -> roctane_vae::Report {
         let (image, report) = decoder.decode(&self.latent).unwrap();
         assert_eq!(image.shape(), self.expected.shape());
         assert_within(image.values(), self.expected.values(), report.dtype);
@@ -69,14 +69,14 @@ impl Case {
 }
 
 /// A model, an image and the latent that diffusers made of them.
-struct EncodeCase {
+pub struct EncodeCase {
     model: Model,
     image: Image,
     expected: Latent,
 }
 
 impl EncodeCase {
-    fn named(name: &str) -> Self {
+    pub fn named(name: &str) -> Self {
         let case = entry(&support::data("encode-cases.json"), name);
         let path = |key: &str| support::data(case[key].as_str().unwrap());
         Self {
@@ -86,13 +86,13 @@ impl EncodeCase {
         }
     }
 
-    fn encoder(&self, device: &Device, precision: Precision) -> Encoder {
+    pub fn encoder(&self, device: &Device, precision: Precision) -> Encoder {
         Encoder::load(device, &self.model, Options::new().precision(precision)).unwrap()
     }
 
     /// Encodes, and checks the latent.
     #[track_caller]
-    fn check(&self, encoder: &Encoder) -> roctane_vae::Report {
+    pub fn check(&self, encoder: &Encoder) -> roctane_vae::Report {
         let (latent, report) = encoder.encode(&self.image).unwrap();
         assert_eq!((latent.shape(), latent.range()), (self.expected.shape(), LatentRange::Vae));
         assert_within(latent.values(), self.expected.values(), report.dtype);

@@ -3,8 +3,10 @@
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
-use roctane::{Activation, ByteSize, Conv, DType, Device, DeviceOptions, Filter, FilterOptions, Norm, Tensor};
-use serde_json::json;
+use roctane::{
+    Activation, ByteSize, Conv, ConvAlgorithm, DType, Device, DeviceOptions, Error, Filter, FilterOptions, Norm, Tensor,
+};
+use serde_json::{Value, json};
 
 use crate::{Result, terminal};
 
@@ -22,6 +24,10 @@ pub struct Args {
     #[arg(long, default_value = "1024", value_parser = clap::value_parser!(u16).range(8..))]
     size: u16,
 
+    /// The algorithms to time [default: those of builtin, vendor and im2col that can run]
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    conv: Vec<ConvAlgorithm>,
+
     /// Only the layers whose names contain this
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     layer: String,
@@ -31,7 +37,7 @@ pub struct Args {
     runs: Option<NonZeroUsize>,
 }
 
-fn float(text: &str) -> std::result::Result<DType, &'static str> {
+fn float(text: &str) -> Result<DType, &'static str> {
     let named = |dtype: &DType| dtype.name().eq_ignore_ascii_case(text);
     [DType::F32, DType::F16, DType::BF16].into_iter().find(named).ok_or("give f32, f16 or bf16")
 }
@@ -184,34 +190,52 @@ pub fn run(args: Args, options: DeviceOptions, as_json: bool) -> Result {
     let matrix = device.matrix_path(dtype)?;
     let show = |line: String| if as_json { Ok(()) } else { terminal::print(line) };
     show(format!("{device}: Stable Diffusion's VAE at {size} px, {dtype}, {matrix}"))?;
-    show(line(
-        "layer",
-        "count",
-        "algorithm",
-        [["plain", "TFLOP/s", "workspace"], ["fused", "TFLOP/s", "workspace"]].map(|cells| cells.map(String::from)),
-    ))?;
 
-    let (mut rows, mut total) = (Vec::new(), 0.0);
-    for layer in layers {
-        let (name, flop, operands) = (layer.name(size), layer.flop(size), Operands::new(&device, layer, size, dtype)?);
-        let figures = [operands.measure(&device, false, args.runs)?, operands.measure(&device, true, args.runs)?];
-        total += figures[1].0 * layer.count as f64;
-        let cells = figures.map(|(seconds, workspace)| {
-            [
-                format!("{:.3} ms", seconds * 1e3),
-                format!("{:.1}", flop / seconds / 1e12),
-                ByteSize(workspace).to_string(),
-            ]
-        });
-        show(line(&name, &layer.count.to_string(), "builtin", cells))?;
-        let [plain, fused] = figures.map(
-            |(seconds, workspace)| json!({ "seconds": seconds, "tflops": flop / seconds / 1e12, "workspace_bytes": workspace }),
-        );
-        rows.push(
-            json!({ "layer": name, "count": layer.count, "algorithm": "builtin", "plain": plain, "fused": fused }),
-        );
+    // Each algorithm's seconds for a decode, until a layer turns out not to run.
+    let (mut totals, mut engines) = (Vec::new(), json!({}));
+    for &algorithm in ConvAlgorithm::ALL.iter().filter(|known| args.conv.is_empty() || args.conv.contains(known)) {
+        match device.conv_engine(algorithm) {
+            Ok(engine) => {
+                show(format!("{algorithm}: {engine}"))?;
+                engines[algorithm.name()] = engine.into();
+                totals.push((algorithm, Some(0.0)));
+            }
+            Err(Error::ConvUnavailable { cause, .. }) if args.conv.is_empty() => {
+                terminal::say(format_args!("{algorithm} is left out: {cause}"));
+            }
+            Err(error) => return Err(error.into()),
+        }
     }
-    show(format!("builtin: {:.2} ms for these layers of one decode", total * 1e3))?;
+    let titles = ["plain", "fused"].map(|time| cells([time, "TFLOP/s", "workspace"])).concat();
+    show(line("layer", "count", "algorithm", &titles))?;
+
+    let mut rows = Vec::new();
+    for layer in layers {
+        let (name, operands) = (layer.name(size), Operands::new(&device, layer, size, dtype)?);
+        for (algorithm, total) in &mut totals {
+            let device = device.with_conv_policy(*algorithm);
+            let measure = |fused| operands.measure(&device, fused, args.runs);
+            let mut row = json!({ "layer": name, "count": layer.count, "algorithm": algorithm.name() });
+            let text = match measure(false).and_then(|plain| Ok([plain, measure(true)?])) {
+                Ok(figures) => {
+                    *total = total.map(|total| total + figures[1].0 * layer.count as f64);
+                    let [plain, fused] = figures.map(|figures| describe(figures, layer.flop(size)));
+                    (row["plain"], row["fused"]) = (plain.1, fused.1);
+                    plain.0 + &fused.0
+                }
+                Err(Error::ConvUnavailable { cause, .. }) => {
+                    (*total, row["unavailable"]) = (None, cause.as_str().into());
+                    format!(" {cause}")
+                }
+                Err(error) => return Err(error.into()),
+            };
+            show(line(&name, &layer.count.to_string(), algorithm.name(), &text))?;
+            rows.push(row);
+        }
+    }
+    let totals = || totals.iter().filter_map(|&(algorithm, total)| Some((algorithm.name(), total?)));
+    totals()
+        .try_for_each(|(name, total)| show(format!("{name}: {:.2} ms for these layers of one decode", total * 1e3)))?;
     if as_json {
         terminal::print(json!({
             "device": device.selector().to_string(),
@@ -219,13 +243,25 @@ pub fn run(args: Args, options: DeviceOptions, as_json: bool) -> Result {
             "dtype": dtype.name(),
             "matrix": matrix.to_string(),
             "size": size,
+            "engines": engines,
             "layers": rows,
+            "decode_seconds": totals().collect::<Value>(),
         }))?;
     }
     Ok(())
 }
 
-fn line(layer: &str, count: &str, algorithm: &str, figures: [[String; 3]; 2]) -> String {
-    let figures = figures.map(|[time, rate, workspace]| format!(" {time:>11} {rate:>8} {workspace:>10}")).concat();
+/// One timing, as text and as JSON.
+fn describe((seconds, workspace): (f64, usize), flop: f64) -> (String, Value) {
+    let tflops = flop / seconds / 1e12;
+    let text = cells([&format!("{:.3} ms", seconds * 1e3), &format!("{tflops:.1}"), &ByteSize(workspace).to_string()]);
+    (text, json!({ "seconds": seconds, "tflops": tflops, "workspace_bytes": workspace }))
+}
+
+fn cells([time, rate, workspace]: [&str; 3]) -> String {
+    format!(" {time:>11} {rate:>8} {workspace:>10}")
+}
+
+fn line(layer: &str, count: &str, algorithm: &str, figures: &str) -> String {
     format!("{layer:<21} {count:>5} {algorithm:<9}{figures}")
 }

@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use roctane::{ByteSize, Device, DeviceOptions};
 use roctane_vae::{Decoder, Encoder, Image, Latent, LatentRange, Model, Report};
@@ -10,12 +9,9 @@ use serde_json::{Value, json};
 
 use super::seeded;
 use super::timing::{median, timed};
-use crate::args::{self, Compute};
+use crate::args::{self, Compute, Size};
 use crate::summary::report_json;
 use crate::{Result, terminal};
-
-/// No image may have more values than this, so a larger batch is refused before its input is made.
-const MAX_PIXELS: usize = 1 << 28;
 
 #[derive(clap::Parser)]
 pub struct Args {
@@ -37,23 +33,6 @@ pub struct Args {
 
     #[command(flatten)]
     compute: Compute,
-}
-
-#[derive(Clone, Copy)]
-struct Size {
-    width: usize,
-    height: usize,
-}
-
-impl FromStr for Size {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
-        let side =
-            |side: &str| side.trim().parse().map(NonZeroUsize::get).or(Err("give a size such as 1024 or 1280x720"));
-        let (width, height) = text.split_once(['x', 'X']).unwrap_or((text, text));
-        Ok(Self { width: side(width)?, height: side(height)? })
-    }
 }
 
 /// Which half of the VAE is timed.
@@ -115,20 +94,9 @@ pub fn run(direction: Direction, args: Args, options: DeviceOptions, as_json: bo
     Ok(())
 }
 
-fn input_shape(model: &Model, direction: Direction, Size { width, height }: Size, batch: usize) -> Result<[usize; 4]> {
-    let factor = model.spatial_factor();
-    if !width.is_multiple_of(factor) || !height.is_multiple_of(factor) {
-        return Err(
-            format!("this model's images have sides that are multiples of {factor}, not {width}x{height}").into()
-        );
-    }
-    if batch.saturating_mul(width).saturating_mul(height) > MAX_PIXELS {
-        return Err(format!("{batch} images of {width}x{height} are past the limit of {MAX_PIXELS} pixels").into());
-    }
-    Ok(match direction {
-        Direction::Decode => [batch, model.latent_channels(), height / factor, width / factor],
-        Direction::Encode => [batch, 3, height, width],
-    })
+fn input_shape(model: &Model, direction: Direction, size: Size, batch: usize) -> Result<[usize; 4]> {
+    let latent = size.latent_shape(model, batch)?;
+    Ok(if direction == Direction::Decode { latent } else { [batch, 3, size.height, size.width] })
 }
 
 impl Half {

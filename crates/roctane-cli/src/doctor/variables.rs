@@ -16,6 +16,7 @@ const KNOWN: &[(&str, bool, &str)] = &[
     ("ROCTANE_ALLOCATOR", false, "chooses the allocator"),
     ("ROCTANE_MEMORY_BUDGET", false, "bounds the working memory"),
     ("ROCTANE_CONV", false, "chooses the convolution algorithm"),
+    ("ROCTANE_TUNING", false, "holds the results of tuning"),
     ("ROCTANE_CACHE_DIR", false, "holds the compiled kernels"),
     ("ROCTANE_LOG", false, "sets how much is logged"),
     ("ROCM_PATH", false, LOCATES),

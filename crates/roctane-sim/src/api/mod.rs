@@ -9,8 +9,10 @@ mod copies;
 mod devices;
 mod errors;
 mod memory;
+mod miopen;
 mod modules;
 mod programs;
+mod rocblas;
 mod streams;
 
 use std::cell::Cell;
@@ -20,6 +22,7 @@ use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard};
 
 use roctane_hip_sys::*;
+use roctane_miopen_sys::{miopen_signatures, rocblas_signatures};
 
 use crate::state::{Failure, Handle, Outcome, State, fail, lock, misuse, new_handle};
 
@@ -48,6 +51,13 @@ symbols! {
     hip_signatures, modules: hipModuleLoadData hipModuleUnload hipModuleGetFunction hipModuleLaunchKernel;
     hiprtc_signatures, programs: hiprtcVersion hiprtcGetErrorString hiprtcCreateProgram hiprtcDestroyProgram
         hiprtcCompileProgram hiprtcGetProgramLogSize hiprtcGetProgramLog hiprtcGetCodeSize hiprtcGetCode;
+    miopen_signatures, miopen: miopenGetVersion miopenGetErrorString miopenCreateWithStream miopenDestroy
+        miopenCreateTensorDescriptor miopenSetTensorDescriptor miopenDestroyTensorDescriptor
+        miopenCreateConvolutionDescriptor miopenInitConvolutionDescriptor miopenSetConvolutionGroupCount
+        miopenDestroyConvolutionDescriptor miopenConvolutionForwardGetSolutionCount miopenConvolutionForwardGetSolution
+        miopenConvolutionForwardImmediate;
+    rocblas_signatures, rocblas: rocblas_get_version_string rocblas_status_to_string rocblas_create_handle
+        rocblas_destroy_handle rocblas_set_stream rocblas_set_workspace rocblas_gemm_strided_batched_ex;
 }
 
 // Neither has a destructor, so calls still work while a thread's other locals are being dropped.
@@ -96,7 +106,9 @@ fn conclude(state: &mut State, name: &str, outcome: Outcome) -> c_int {
 fn attempt(state: &mut State, name: &'static str, injected: c_int, body: impl FnOnce(&mut State) -> Outcome) -> c_int {
     let outcome = match begin(state, name) {
         false => body(state),
-        true if ["Free", "Destroy", "Unload"].iter().any(|verb| name.contains(verb)) => body(state).and(fail(injected)),
+        true if ["Free", "Destroy", "destroy", "Unload"].iter().any(|verb| name.contains(verb)) => {
+            body(state).and(fail(injected))
+        }
         true => fail(injected),
     };
     conclude(state, name, outcome)
@@ -114,6 +126,11 @@ fn call(name: &'static str, body: impl FnOnce(&mut State) -> Outcome) -> hipErro
         code
     };
     on_machine(run).unwrap_or(hipErrorUnknown)
+}
+
+/// A call of MIOpen or rocBLAS, which fails with `unknown` when it is made to.
+fn library_call(name: &'static str, unknown: c_int, body: impl FnOnce(&mut State) -> Outcome) -> c_int {
+    on_machine(|machine| attempt(&mut lock_as_caller(machine), name, unknown, body)).unwrap_or(unknown)
 }
 
 /// Stores the result of `make`, which runs only if there is somewhere to store it.

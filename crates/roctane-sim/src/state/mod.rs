@@ -1,6 +1,7 @@
 //! Everything that a machine remembers, and the rules that guard it. One lock covers it all, queued work included.
 
 mod faults;
+mod libraries;
 mod memory;
 mod queues;
 
@@ -11,10 +12,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use roctane_hip_sys::*;
 
+pub(crate) use self::libraries::{Array, Element, Job, Object, Window, dot};
 pub(crate) use self::memory::{Kind, Memory, POISON, Region};
 pub(crate) use self::queues::{Event, Stream, Work};
 use crate::compiler::Program;
 use crate::execute::{Kernel, Module};
+use crate::machine::Libraries;
 use crate::{Counts, DeviceSpec, MachineBuilder, Usage};
 
 /// A panic is reported as a failed call, so it must not make the lock unusable.
@@ -71,6 +74,7 @@ pub(crate) struct State {
     pub devices: Vec<Device>,
     pub peer_access: bool,
     pub pinned_limit: Option<usize>,
+    pub libraries: Libraries,
 
     pub threads: HashMap<Handle, Thread>,
     /// The thread whose call is in progress.
@@ -83,6 +87,8 @@ pub(crate) struct State {
     /// Each kernel that was asked for, with its module.
     pub functions: HashMap<Handle, (Handle, Arc<Kernel>)>,
     pub programs: HashMap<Handle, Program>,
+    /// The handles and descriptors of MIOpen and rocBLAS.
+    pub objects: HashMap<Handle, Object>,
     submissions: u64,
 
     pub faults: faults::Faults,
@@ -93,9 +99,9 @@ pub(crate) struct State {
 
 impl State {
     pub fn new(machine: MachineBuilder) -> Self {
-        let mut state =
-            Self { peer_access: machine.peer_access, pinned_limit: machine.pinned_limit, ..Self::default() };
-        for (ordinal, spec) in machine.devices.into_iter().enumerate() {
+        let MachineBuilder { devices, peer_access, pinned_limit, libraries } = machine;
+        let mut state = Self { peer_access, pinned_limit, libraries, ..Self::default() };
+        for (ordinal, spec) in devices.into_iter().enumerate() {
             let default_stream = new_handle();
             state.streams.insert(default_stream, Stream::new(ordinal));
             state.devices.push(Device { spec, fault: None, enabled_peers: Vec::new(), default_stream });
@@ -157,6 +163,7 @@ impl State {
             live_events: self.events.len(),
             live_modules: self.modules.len(),
             live_programs: self.programs.len(),
+            live_library_objects: self.objects.len(),
             pending_errors: self
                 .threads
                 .values()

@@ -214,7 +214,8 @@ impl Engine {
         };
         let task = Task { input_shape, output_shape, dtype, on_host, scalings };
         let mut plans = lock(&self.plans);
-        let known = plans.iter().position(|known| known.serves(task, room)).and_then(|index| plans.remove(index));
+        let serves = |known: &Remembered| known.serves(task, room) && known.fit.plan.is_current(&self.device);
+        let known = plans.iter().position(serves).and_then(|index| plans.remove(index));
         let entry = match known {
             Some(known) => known,
             None => {

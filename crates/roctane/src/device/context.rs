@@ -10,7 +10,7 @@ use crate::compile::Kernels;
 use crate::driver::nvidia;
 use crate::driver::{Absence, Driver, Gpu, Status, amd};
 use crate::memory::Memory;
-use crate::ops::{IndexFaults, MatrixChecks};
+use crate::ops::{Convolutions, IndexFaults, MatrixChecks};
 use crate::transfer::Transfers;
 use crate::{Chip, DeviceOptions, Error, Result, Selector, Vendor};
 
@@ -23,6 +23,7 @@ pub(crate) struct Context {
     pub kernels: Kernels,
     pub index_faults: IndexFaults,
     pub matrix_checks: MatrixChecks,
+    pub convolutions: Convolutions,
     pub memory: Mutex<Memory>,
     pub transfers: Arc<Transfers>,
     pub gpu: Arc<Gpu>,
@@ -45,6 +46,7 @@ impl Context {
         let memory = Mutex::new(Memory::new(&gpu, &transfers, &chip, options)?);
         let kernels = Kernels::new(&gpu, &chip, options.cache_dir.clone());
         Ok(Self {
+            convolutions: Convolutions::new(&chip, options),
             selector,
             chip,
             reason,

@@ -52,6 +52,7 @@ pub(crate) struct Scope {
     pub weights: bool,
     /// Set on the handle that a plan lends to its job.
     pub role: Option<Role>,
+    pub conv_policy: Option<crate::ConvPolicy>,
 }
 
 impl Device {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::memory::AllocatorFactory;
 use crate::size::{KIB, MIB};
-use crate::{Allocator, AllocatorKind, ByteSize, Error, Result, Selector};
+use crate::{Allocator, AllocatorKind, ByteSize, ConvPolicy, Error, Result, Selector};
 
 /// How to open a [`Device`](crate::Device). What is not set here comes from a variable, or else from a default.
 ///
@@ -27,6 +27,8 @@ pub struct DeviceOptions {
     pub(crate) pinned_budget: Option<usize>,
     pub(crate) transfer_chunk: Option<usize>,
     pub(crate) transfer_threads: Option<usize>,
+    pub(crate) conv_policy: Option<ConvPolicy>,
+    pub(crate) tuning_file: Option<PathBuf>,
     pub(crate) cache_dir: Option<PathBuf>,
     pub(crate) rocm_path: Option<PathBuf>,
     pub(crate) machine: Option<roctane_sim::Machine>,
@@ -76,6 +78,17 @@ impl DeviceOptions {
         Self { transfer_threads: Some(threads), ..self }
     }
 
+    /// Which algorithm runs each convolution. Otherwise `ROCTANE_CONV`, or `auto`.
+    pub fn conv_policy(self, policy: impl Into<ConvPolicy>) -> Self {
+        Self { conv_policy: Some(policy.into()), ..self }
+    }
+
+    /// The file that [`Device::tune`](crate::Device::tune) writes and `auto` reads. Otherwise `ROCTANE_TUNING`, or
+    /// `tuning.json` in the folder for compiled kernels.
+    pub fn tuning_file(self, file: impl Into<PathBuf>) -> Self {
+        Self { tuning_file: Some(file.into()), ..self }
+    }
+
     /// The folder for compiled kernels. Otherwise `ROCTANE_CACHE_DIR`, or `roctane` in the user's cache folder.
     pub fn cache_dir(self, folder: impl Into<PathBuf>) -> Self {
         Self { cache_dir: Some(folder.into()), ..self }
@@ -104,6 +117,10 @@ impl DeviceOptions {
         if self.memory_budget.is_none() {
             self.memory_budget = parse::<ByteSize>("ROCTANE_MEMORY_BUDGET", variable)?.map(|size| size.0);
         }
+        if self.conv_policy.is_none() {
+            self.conv_policy = parse("ROCTANE_CONV", variable)?;
+        }
+        self.tuning_file = self.tuning_file.or_else(|| variable("ROCTANE_TUNING").map(PathBuf::from));
         self.cache_dir = self.cache_dir.or_else(|| variable("ROCTANE_CACHE_DIR").map(PathBuf::from));
 
         let refuse = |what, value: usize, expected| Err(Error::option(what, &value.to_string(), expected));
@@ -144,12 +161,16 @@ mod tests {
             ("ROCTANE_ALLOCATOR", "Arena"),
             ("ROCTANE_MEMORY_BUDGET", "3m"),
             ("ROCTANE_CACHE_DIR", "kernels"),
+            ("ROCTANE_CONV", "Im2col"),
+            ("ROCTANE_TUNING", "winners.json"),
         ];
         let options = DeviceOptions::new().resolve(variables(&set)).unwrap();
         assert_eq!(options.selector, Some(Selector::Rocm(2)));
         assert_eq!(options.allocator, Some(AllocatorKind::Arena));
         assert_eq!(options.memory_budget, Some(3 * MIB));
         assert_eq!(options.cache_dir, Some("kernels".into()));
+        assert_eq!(options.conv_policy, Some(crate::ConvAlgorithm::Im2col.into()));
+        assert_eq!(options.tuning_file, Some("winners.json".into()));
     }
 
     #[test]

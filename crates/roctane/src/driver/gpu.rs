@@ -74,7 +74,7 @@ impl Gpu {
         result
     }
 
-    fn call<T>(&self, work: impl FnOnce(&dyn Driver) -> Status<T>) -> Result<T> {
+    pub(super) fn call<T>(&self, work: impl FnOnce(&dyn Driver) -> Status<T>) -> Result<T> {
         self.check()?;
         self.bound(work)
             .map_err(|failure| if failure.is_fault() { self.lose(failure) } else { failure.on(&self.label) })
@@ -84,7 +84,7 @@ impl Gpu {
     ///
     /// Nobody can hear of a failure, so it is logged. Only the binding is tried again: a release that fails may have
     /// released all the same.
-    fn dispose(&self, work: impl Fn(&dyn Driver) -> Status) -> bool {
+    pub(super) fn dispose(&self, work: impl Fn(&dyn Driver) -> Status) -> bool {
         let attempt = || self.bound(|driver| Ok(work(driver)));
         let Err(failure) = attempt().or_else(|_| attempt()).flatten() else { return true };
         if failure.is_fault() {
@@ -95,7 +95,7 @@ impl Gpu {
         false
     }
 
-    fn stream(&self, queue: Queue) -> Handle {
+    pub(super) fn stream(&self, queue: Queue) -> Handle {
         self.streams[queue as usize]
     }
 

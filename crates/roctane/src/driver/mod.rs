@@ -5,11 +5,12 @@
 //! - **Every copy is queued, and its host side is pinned.** There is no way to hand the driver other host memory.
 //! - **The simulator is no third driver.** It stands in for the HIP library, so `amd` is the code under test.
 //!
-//! The folders `amd` and `nvidia` hold the same files: `instance` finds devices, `device` implements [`Driver`] and
-//! `compiler` implements [`Compiler`].
+//! The folders `amd` and `nvidia` hold the same files: `instance` finds devices, `device` implements [`Driver`],
+//! `compiler` implements [`Compiler`], and `conv` and `gemm` wrap the vendor's optional libraries.
 
 pub(crate) mod amd;
 mod gpu;
+mod libraries;
 #[cfg(feature = "cuda")]
 pub(crate) mod nvidia;
 mod rtc;
@@ -18,6 +19,8 @@ use std::ffi::CStr;
 use std::ptr::NonNull;
 
 pub(crate) use gpu::{Event, Gpu, Module, Pinned, Queue};
+pub(crate) use libraries::{ConvLibrary, DenseConv, Gemm, GemmLibrary, Layout, Offer, Opened, Operands, Solution};
+use libraries::{Found, Library};
 pub(crate) use rtc::Unit;
 
 use crate::{Chip, Error, MemoryKind, Result};
@@ -126,6 +129,10 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn unload_module(&self, module: Handle) -> Status;
     unsafe fn kernel(&self, module: Handle, name: &CStr) -> Status<Handle>;
     unsafe fn launch(&self, launch: &Launch<'_>, stream: Handle) -> Status;
+
+    /// Loads a library, and gives it the stream for all of its work.
+    unsafe fn conv_library(&self, arch: &str, stream: Handle) -> Status<Found<dyn ConvLibrary>>;
+    unsafe fn gemm_library(&self, arch: &str, stream: Handle) -> Status<Found<dyn GemmLibrary>>;
 }
 
 /// A vendor's run-time compiler. It needs no device.

@@ -14,7 +14,7 @@ pub(super) const PIECE_BYTES: usize = 16;
 
 /// The work that one launch gives each compute unit. The slowest supported one takes about 0.3 s over it, well short
 /// of the two seconds after which a desktop driver resets the GPU.
-const FLOP_PER_UNIT: u64 = 16_000_000_000;
+pub(super) const FLOP_PER_UNIT: u64 = 16_000_000_000;
 
 /// With up to 512 threads each, this keeps a launch below HIP's limit of 2^32 threads.
 const MAX_BLOCKS: u64 = 1 << 22;

@@ -30,7 +30,8 @@ mod walk;
 mod windows;
 
 pub use attention::KeyValues;
-pub use conv::{Conv, ConvAlgorithm, ConvUse, Filter, FilterOptions};
+pub use conv::{Conv, ConvAlgorithm, ConvPolicy, ConvUse, Filter, FilterOptions, Tuned};
+pub(crate) use conv::{ConvSettings, Convolutions, PlannedConv};
 pub use functions::{Activation, Binary, Unary};
 pub use index::{Indices, Update};
 pub(crate) use index_faults::IndexFaults;

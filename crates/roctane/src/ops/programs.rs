@@ -72,9 +72,17 @@ pub(super) fn norm(chip: &Chip, dtype: DType) -> Program {
     typed(&roctane_kernels::NORM, chip, dtype)
 }
 
+pub(super) fn staging(chip: &Chip, dtype: DType) -> Program {
+    typed(&roctane_kernels::STAGING, chip, dtype)
+}
+
 impl Target<'_> {
     pub fn pack(self) -> Program {
         self.program(&roctane_kernels::PACK, &[])
+    }
+
+    pub fn unpack(self) -> Program {
+        self.program(&roctane_kernels::UNPACK, &[])
     }
 
     pub fn conv(self, out_channels: usize, kind: ConvKind, aligned: bool) -> (Program, Tiles) {
@@ -122,7 +130,7 @@ pub(crate) fn programs(chip: &Chip) -> Vec<Program> {
     let mut all = general_programs(chip);
     for dtype in FLOATS {
         let target = Target { chip, dtype, unit: MatrixUnit::of(chip, dtype) };
-        let mut variants = vec![norm(chip, dtype), target.pack()];
+        let mut variants = vec![norm(chip, dtype), staging(chip, dtype), target.pack(), target.unpack()];
         for width in Tiles::WIDTHS {
             variants.extend([target.attention(width).0, target.gemm(width, true).0, target.gemm(width, false).0]);
             for kind in [ConvKind::Plain, ConvKind::AfterNormAndSilu, ConvKind::AfterUpsample] {

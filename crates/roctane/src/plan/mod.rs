@@ -15,6 +15,7 @@ use replay::Replay;
 
 use crate::compile::Program;
 use crate::memory::Buffer;
+use crate::ops::{ConvSettings, PlannedConv};
 use crate::sync::lock;
 use crate::{ConvUse, Device, Error, Result};
 
@@ -27,6 +28,8 @@ pub struct Plan {
     launches: usize,
     flop: f64,
     convolutions: Vec<ConvUse>,
+    choices: Arc<[PlannedConv]>,
+    settings: ConvSettings,
 }
 
 impl Plan {
@@ -48,6 +51,12 @@ impl Plan {
     /// Its convolutions, by algorithm and reason.
     pub fn convolutions(&self) -> &[ConvUse] {
         &self.convolutions
+    }
+
+    /// Whether `device`, on this thread, has the convolution policy and the tuning that the plan was made under. Whoever
+    /// keeps plans makes a new one if not.
+    pub fn is_current(&self, device: &Device) -> bool {
+        self.settings == device.conv_settings()
     }
 }
 
@@ -90,9 +99,10 @@ impl Device {
     /// ```
     pub fn plan<T, E: From<Error>>(&self, job: impl FnOnce(&Self) -> Result<T, E>) -> Result<Plan, E> {
         let notes = Arc::new(Mutex::new(Some(Notes::default())));
+        let settings = self.conv_settings();
         let outcome = job(&self.with_role(Role::Rehearsing(Arc::clone(&notes)))?);
         let notes = lock(&notes).take().ok_or_else(retired)?;
-        outcome.map(|_| notes.into_plan())
+        outcome.map(|_| notes.into_plan(settings))
     }
 
     /// Compiles the plan's kernels in parallel, takes its memory, and runs the job that was rehearsed.
@@ -104,7 +114,7 @@ impl Device {
         let handle = self.with_role(Role::Running(Arc::clone(&replay)))?;
         self.compile(&plan.programs)?;
         let slabs = plan.slabs.iter().map(|&bytes| self.alloc(bytes)).collect::<Result<_>>()?;
-        *lock(&replay) = Some(Replay::new(Arc::clone(&plan.places), slabs));
+        *lock(&replay) = Some(Replay::new(Arc::clone(&plan.places), Arc::clone(&plan.choices), slabs));
         let outcome = job(&handle);
         lock(&replay).take();
         outcome
@@ -144,6 +154,12 @@ impl Device {
             Role::Running(replay) => lock(replay).as_mut().map(|replay| replay.allocate(bytes)),
         };
         Some(buffer.unwrap_or_else(|| Err(retired())))
+    }
+
+    /// The rehearsal's next choice of a convolution algorithm, if this handle runs a plan.
+    pub(crate) fn planned_conv(&self, is_this: impl FnOnce(&PlannedConv) -> bool) -> Option<Result<PlannedConv>> {
+        let Some(Role::Running(replay)) = &self.scope.role else { return None };
+        Some(lock(replay).as_mut().ok_or_else(retired).and_then(|replay| replay.convolution(is_this)))
     }
 
     /// Whether work on this handle is only noted. It is an error once the rehearsal is over, since work would be lost.

@@ -7,6 +7,7 @@ use super::placement::{Request, place};
 use crate::compile::Program;
 use crate::device::Context;
 use crate::memory::{ALIGNMENT, Buffer};
+use crate::ops::{ConvSettings, PlannedConv};
 use crate::{ConvAlgorithm, ConvUse};
 
 /// Rehearsed buffers get addresses from here up, clear of every real one, so that overlap checks still work.
@@ -22,6 +23,7 @@ pub(crate) struct Notes {
     programs: Vec<Program>,
     launches: usize,
     convolutions: Vec<ConvUse>,
+    choices: Vec<PlannedConv>,
 }
 
 impl Notes {
@@ -40,6 +42,12 @@ impl Notes {
         buffer
     }
 
+    /// The memory that the job holds at this point.
+    pub fn live_bytes(&self) -> usize {
+        let held = self.live.iter().filter(|(_, buffer)| buffer.strong_count() > 0);
+        held.fold(0, |sum, &(index, _)| sum.saturating_add(self.requests[index].bytes))
+    }
+
     pub fn count_launch(&mut self, program: &Program) {
         self.launches += 1;
         if !self.programs.contains(program) {
@@ -47,16 +55,17 @@ impl Notes {
         }
     }
 
-    pub fn count_convolution(&mut self, algorithm: ConvAlgorithm, reason: &str) {
+    pub fn count_convolution(&mut self, algorithm: ConvAlgorithm, reason: &str, choice: PlannedConv) {
+        self.choices.push(choice);
         match self.convolutions.iter_mut().find(|used| used.algorithm == algorithm && used.reason == reason) {
             Some(used) => used.count += 1,
             None => self.convolutions.push(ConvUse { algorithm, reason: reason.into(), count: 1 }),
         }
     }
 
-    pub(super) fn into_plan(self) -> Plan {
+    pub(super) fn into_plan(self, settings: ConvSettings) -> Plan {
         let (places, slabs) = place(&self.requests);
-        let Self { programs, launches, flop, convolutions, .. } = self;
-        Plan { places: places.into(), slabs, programs, launches, flop, convolutions }
+        let Self { programs, launches, flop, convolutions, choices, .. } = self;
+        Plan { places: places.into(), slabs, programs, launches, flop, convolutions, choices: choices.into(), settings }
     }
 }

@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 
 use super::placement::Place;
 use crate::memory::Buffer;
+use crate::ops::PlannedConv;
 use crate::{Error, Result};
 
 pub(crate) struct Replay {
@@ -11,15 +12,27 @@ pub(crate) struct Replay {
     slabs: Vec<Arc<Buffer>>,
     next: usize,
     live: Vec<(Place, Weak<Buffer>)>,
+    choices: Arc<[PlannedConv]>,
+    next_choice: usize,
+}
+
+fn stray(how: String) -> Error {
+    Error::invalid("run", format!("the job is not the one that was planned: {how}"))
 }
 
 impl Replay {
-    pub(super) fn new(places: Arc<[Place]>, slabs: Vec<Arc<Buffer>>) -> Self {
-        Self { places, slabs, next: 0, live: Vec::new() }
+    pub(super) fn new(places: Arc<[Place]>, choices: Arc<[PlannedConv]>, slabs: Vec<Arc<Buffer>>) -> Self {
+        Self { places, slabs, next: 0, live: Vec::new(), choices, next_choice: 0 }
+    }
+
+    pub(super) fn convolution(&mut self, is_this: impl FnOnce(&PlannedConv) -> bool) -> Result<PlannedConv> {
+        let number = self.next_choice;
+        self.next_choice += 1;
+        let planned = self.choices.get(number).filter(|planned| is_this(planned)).cloned();
+        planned.ok_or_else(|| stray(format!("its convolution number {number} has another shape or policy")))
     }
 
     pub(super) fn allocate(&mut self, bytes: usize) -> Result<Arc<Buffer>> {
-        let stray = |how| Error::invalid("run", format!("the job is not the one that was planned: {how}"));
         let Some(&place) = self.places.get(self.next).filter(|place| place.bytes == bytes) else {
             return Err(stray(format!("its buffer number {}, of {bytes} bytes, was not rehearsed", self.next)));
         };

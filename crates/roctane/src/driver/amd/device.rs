@@ -9,7 +9,7 @@ use std::ptr::{NonNull, null_mut, with_exposed_provenance_mut};
 use roctane_hip_sys::*;
 
 use super::{Instance, hip};
-use crate::driver::{Compiler, Driver, Failure, Handle, Launch, Peer, Status};
+use crate::driver::{Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status};
 use crate::{MemoryKind, Result};
 
 pub(super) struct AmdDevice {
@@ -217,5 +217,15 @@ impl Driver for AmdDevice {
         let (kernel, stream, extra) = (kernel.get(), stream.get(), extra.as_mut_ptr());
         // SAFETY: the trait's contract. HIP copies the arguments before it returns, and writes to none of them.
         unsafe { hip!(self.hip(), hipModuleLaunchKernel(kernel, x, y, z, threads, 1, 1, 0, stream, null_mut(), extra)) }
+    }
+
+    unsafe fn conv_library(&self, arch: &str, stream: Handle) -> Status<Found<dyn ConvLibrary>> {
+        // SAFETY: the trait's contract.
+        unsafe { super::conv::open(&self.instance, arch, stream) }
+    }
+
+    unsafe fn gemm_library(&self, arch: &str, stream: Handle) -> Status<Found<dyn GemmLibrary>> {
+        // SAFETY: the trait's contract.
+        unsafe { super::gemm::open(&self.instance, arch, stream) }
     }
 }

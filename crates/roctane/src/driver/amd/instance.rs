@@ -4,11 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use roctane_hip_sys::{Hip, hipDeviceProp_tR0600};
+use roctane_miopen_sys::{Miopen, Rocblas, TensileFiles};
 use roctane_sim::Machine;
 
 use super::device::AmdDevice;
 use super::{AmdCompiler, hip};
 use crate::chip::split_target;
+use crate::driver::libraries::absence;
 use crate::driver::{Absence, Compiler, Driver, Status};
 use crate::{Chip, Result, Vendor};
 
@@ -69,6 +71,31 @@ impl Instance {
         match &self.machine {
             Some(machine) => format!("{:p}", Arc::as_ptr(&machine.provider()).cast::<()>()),
             None => format!("{:?}", self.hip.path()),
+        }
+    }
+
+    pub(super) fn miopen(&self) -> Result<Miopen, String> {
+        match &self.machine {
+            Some(machine) => machine.miopen().ok_or_else(|| "MIOpen was not found".into()),
+            None => Miopen::beside(&self.hip).map_err(|error| absence("MIOpen", &error)),
+        }
+    }
+
+    /// rocBLAS, if it has kernels for `arch`. Without them it would abort the process.
+    pub(super) fn rocblas(&self, arch: &str) -> Result<Rocblas, String> {
+        let (rocblas, files) = match &self.machine {
+            Some(machine) => machine.rocblas().ok_or("rocBLAS was not found")?,
+            None => {
+                let rocblas = Rocblas::beside(&self.hip).map_err(|error| absence("rocBLAS", &error))?;
+                (rocblas.clone(), TensileFiles::find(&rocblas, arch))
+            }
+        };
+        match &files.folder {
+            _ if files.cover(arch) => Ok(rocblas),
+            Some(folder) => Err(format!("rocBLAS has no Tensile file for {arch} in {}", folder.display())),
+            None => {
+                Err("rocBLAS's Tensile files were not found (ROCBLAS_TENSILE_LIBPATH can name their folder)".into())
+            }
         }
     }
 

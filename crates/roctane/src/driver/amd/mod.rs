@@ -1,7 +1,9 @@
 //! AMD GPUs through HIP and hiprtc, real or simulated.
 
 mod compiler;
+mod conv;
 mod device;
+mod gemm;
 mod instance;
 
 pub(crate) use compiler::AmdCompiler;

@@ -6,7 +6,7 @@ use std::ptr::{NonNull, null_mut, with_exposed_provenance_mut, without_provenanc
 use cudarc::driver::sys::{self, CUdevice, CUevent_flags, CUresult, CUstream_flags};
 
 use super::{NvidiaCompiler, cuda};
-use crate::driver::{Compiler, Driver, Failure, Handle, Launch, Peer, Status};
+use crate::driver::{Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status};
 use crate::{MemoryKind, Result};
 
 const LAUNCH_PARAM_END: *mut c_void = null_mut();
@@ -197,5 +197,15 @@ impl Driver for NvidiaDevice {
         let (kernel, stream, extra) = (kernel.get(), stream.get(), extra.as_mut_ptr());
         // SAFETY: the trait's contract. CUDA copies the arguments before it returns, and writes to none of them.
         unsafe { cuda!(cuLaunchKernel(kernel, x, y, z, threads, 1, 1, 0, stream, null_mut(), extra)) }
+    }
+
+    unsafe fn conv_library(&self, _: &str, stream: Handle) -> Status<Found<dyn ConvLibrary>> {
+        // SAFETY: the trait's contract.
+        unsafe { super::conv::open(stream) }
+    }
+
+    unsafe fn gemm_library(&self, _: &str, stream: Handle) -> Status<Found<dyn GemmLibrary>> {
+        // SAFETY: the trait's contract.
+        unsafe { super::gemm::open(stream) }
     }
 }

@@ -3,7 +3,9 @@
 //! cudarc panics when a library is missing, so each is looked for before its first call.
 
 mod compiler;
+mod conv;
 mod device;
+mod gemm;
 mod instance;
 
 use std::ffi::CStr;

@@ -8,7 +8,7 @@ use crate::{Device, Error, Result, Tensor};
 /// How a filter slides over its input. The default is a dense convolution with stride 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[must_use]
-pub struct FilterOptions(Window);
+pub struct FilterOptions(pub(super) Window);
 
 impl Default for FilterOptions {
     fn default() -> Self {

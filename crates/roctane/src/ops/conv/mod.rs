@@ -1,13 +1,29 @@
 //! 2-D convolution, with the steps around it fused in.
+//!
+//! A call becomes a plain `problem`, for which `choice` picks an algorithm from the `policy` and the tuned `winners`.
+//! `builtin` is one fused kernel. The others follow a `route`, which `pieces` runs with the same steps unfused.
 
+mod choice;
+mod dispatch;
 mod filter;
+mod pieces;
 mod policy;
+mod problem;
+mod route;
+mod rules;
+mod staging;
+mod tune;
+mod winners;
 
+pub(crate) use dispatch::{ConvSettings, Convolutions, PlannedConv};
 pub use filter::{Filter, FilterOptions};
-pub use policy::{ConvAlgorithm, ConvUse};
+pub use policy::{ConvAlgorithm, ConvPolicy, ConvUse};
+pub use tune::Tuned;
 
+use self::choice::Wish;
+use self::problem::{Problem, Shape};
 use super::elementwise::Activation;
-use super::launch::{extents, int};
+use super::launch::{PIECE_BYTES, extents, int};
 use super::norm::{Moments, Norm, check_groups};
 use super::product::Product;
 use super::views::CHANNELS_LAST;
@@ -25,6 +41,7 @@ pub struct Conv<'a> {
     residual: Option<&'a Tensor>,
     relu: bool,
     output: Option<&'a Tensor>,
+    algorithm: Option<ConvAlgorithm>,
 }
 
 impl<'a> Conv<'a> {
@@ -58,6 +75,15 @@ impl<'a> Conv<'a> {
         Self { output: Some(output), ..self }
     }
 
+    /// Runs by this algorithm, whatever the [`ConvPolicy`].
+    pub fn algorithm(self, algorithm: ConvAlgorithm) -> Self {
+        Self { algorithm: Some(algorithm), ..self }
+    }
+
+    fn wish(&self) -> Option<Wish> {
+        self.algorithm.map(|algorithm| Wish::require(algorithm, "the call asks for it"))
+    }
+
     fn output_shape(&self, input: &Tensor, filter: &Filter) -> Result<[usize; 4]> {
         let [n, channels, height, width] = extents(OP, input, "batch, channels, height, width")?;
         if channels != filter.in_channels {
@@ -88,10 +114,16 @@ fn has_consecutive_channels(tensor: &Tensor) -> bool {
     tensor.strides[1] == 1 || tensor.shape[1] == 1
 }
 
+/// Whether a library can take the tensor as channels last.
+fn is_dense(images: &Tensor) -> bool {
+    images.permute(&CHANNELS_LAST).is_ok_and(|view| view.is_contiguous())
+        && images.address().is_multiple_of(PIECE_BYTES as u64)
+}
+
 impl Device {
     /// Convolves NCHW images of any layout, summing in f32. The result is channels last.
     pub fn conv2d(&self, input: &Tensor, filter: &Filter, conv: Conv) -> Result<Tensor> {
-        Ok(self.convolve(input, filter, conv, false)?.0)
+        Ok(self.convolve(input, filter, conv, conv.wish(), false)?.0)
     }
 
     /// Convolves, and gathers the result's [`Moments`] for a GroupNorm of `groups` that follows. That takes no extra pass
@@ -104,7 +136,8 @@ impl Device {
         groups: usize,
     ) -> Result<(Tensor, Moments)> {
         check_groups(OP, filter.out_channels, groups)?;
-        let (output, partial) = self.convolve(input, filter, conv, (filter.out_channels / groups).is_multiple_of(4))?;
+        let in_fours = (filter.out_channels / groups).is_multiple_of(4);
+        let (output, partial) = self.convolve(input, filter, conv, conv.wish(), in_fours)?;
         let moments = match partial {
             Some(partial) => self.merge_partial(&partial, groups, None, output.dtype)?,
             None => self.moments(&output, groups)?,
@@ -118,6 +151,7 @@ impl Device {
         input: &Tensor,
         filter: &Filter,
         conv: Conv,
+        wish: Option<Wish>,
         wants_moments: bool,
     ) -> Result<(Tensor, Option<Tensor>)> {
         let dtype = self.float_operands(OP, &filter.packed, &[input])?;
@@ -137,7 +171,7 @@ impl Device {
             norm.check_fits(OP, input)?;
             if activation == Activation::Tanh {
                 let normalized = self.normalize(input, norm, activation)?;
-                return self.convolve(&normalized, filter, Conv { norm: None, ..conv }, wants_moments);
+                return self.convolve(&normalized, filter, Conv { norm: None, ..conv }, wish, wants_moments);
             }
         }
         let output = match conv.output {
@@ -147,18 +181,34 @@ impl Device {
         };
         output.check_writable(OP, &[input], conv.residual.as_slice())?;
         let residual = conv.residual.map(|residual| self.channels_last(residual)).transpose()?;
-        // A wide filter reads each pixel many times, so one change of layout pays for itself.
-        let relaid =
-            (filter.window.kernel != [1, 1] && filter.in_channels.is_multiple_of(8)).then(|| self.channels_last(input));
-        let relaid = relaid.transpose()?;
+        if output.is_empty() {
+            return Ok((output, None));
+        }
 
-        self.rehearse(|notes| notes.count_convolution(ConvAlgorithm::Builtin, "it needs no search and no workspace"));
-        let partial = self.product(&Product {
+        let shape = Shape {
+            dtype,
+            input: [0, 1, 2, 3].map(|axis| input.shape[axis]),
+            out_channels: filter.out_channels,
+            window: filter.window,
+            padding: conv.padding,
+            positions: [shape[2], shape[3]].map(|side| side >> usize::from(filter.window.upsample)),
+            norm: conv.norm.map(|(_, activation)| activation),
+            residual: residual.is_some(),
+            moments: wants_moments,
+        };
+        let apart = residual.as_ref().is_none_or(|residual| residual.address() != output.address());
+        let problem = Problem {
+            shape,
+            dense_input: !input.is_empty() && is_dense(input),
+            dense_output: apart && is_dense(&output),
+        };
+        let choice = self.choose_conv(wish, problem)?;
+        let product = Product {
             op: OP,
             target: self.target(dtype)?,
             window: filter.window,
             padding: conv.padding.map(|[before, _]| before),
-            input: relaid.as_ref().unwrap_or(input),
+            input,
             packed: &filter.packed,
             batched: false,
             bias: filter.bias.as_ref(),
@@ -166,8 +216,17 @@ impl Device {
             residual: residual.as_ref(),
             relu: conv.relu,
             output: &output,
-            wants_moments,
-        })?;
+            wants_moments: false,
+        };
+        if let Some(route) = &choice.route {
+            self.convolve_in_pieces(&product, &shape, &choice, route)?;
+            return Ok((output, None));
+        }
+        // A wide filter reads each pixel many times, so one change of layout pays for itself.
+        let relaid =
+            (filter.window.kernel != [1, 1] && filter.in_channels.is_multiple_of(8)).then(|| self.channels_last(input));
+        let relaid = relaid.transpose()?;
+        let partial = self.product(&Product { input: relaid.as_ref().unwrap_or(input), wants_moments, ..product })?;
         Ok((output, partial))
     }
 

@@ -1,0 +1,146 @@
+//! What a device keeps for its convolutions, and how it answers a choice's questions.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+
+use super::choice::{self, Choice, Facts, Wish};
+use super::problem::{Problem, Shape};
+use super::winners::{Winner, Winners};
+use super::{ConvAlgorithm, ConvPolicy};
+use crate::driver::{ConvLibrary, DenseConv, GemmLibrary, Offer, Opened};
+use crate::sync::lock;
+use crate::{Chip, Device, DeviceOptions, Error, Result};
+
+/// The problems whose solutions are remembered. A server meets ever more image sizes.
+const MOST_OFFERS: usize = 4096;
+
+/// A library that is loaded when it is first wanted, or why it cannot be.
+type Lazy<T> = Mutex<Option<Result<Arc<T>, String>>>;
+
+pub(crate) struct Convolutions {
+    pub(super) policy: ConvPolicy,
+    pub(super) winners: Winners,
+    conv_library: Lazy<Opened<dyn ConvLibrary>>,
+    gemm_library: Lazy<Opened<dyn GemmLibrary>>,
+    offers: Mutex<HashMap<DenseConv, Offer>>,
+}
+
+impl Convolutions {
+    pub fn new(chip: &Chip, options: &DeviceOptions) -> Self {
+        let folder = || options.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("roctane")));
+        let file: Option<PathBuf> = options.tuning_file.clone().or_else(|| Some(folder()?.join("tuning.json")));
+        Self {
+            policy: options.conv_policy.clone().unwrap_or_default(),
+            winners: Winners::new(file, chip),
+            conv_library: Mutex::default(),
+            gemm_library: Mutex::default(),
+            offers: Mutex::default(),
+        }
+    }
+
+    /// Stops offering a solution that failed, most likely because its kernel does not compile.
+    pub(super) fn withdraw(&self, conv: &DenseConv, solution: u64, error: &Error) {
+        if let Some(offer) = lock(&self.offers).get_mut(conv) {
+            let rest: Vec<_> = offer.iter().flatten().filter(|other| other.id != solution).copied().collect();
+            *offer = if rest.is_empty() { Err(error.to_string()) } else { Ok(rest) };
+        }
+    }
+}
+
+/// A library's absence is remembered. A failure to start it is not, since memory may only have been short.
+fn load<T>(lazy: &Lazy<T>, open: impl FnOnce() -> Result<Result<T, String>>) -> Result<Arc<T>, String> {
+    match &mut *lock(lazy) {
+        Some(known) => known.clone(),
+        slot => slot.insert(open().map_err(|error| error.to_string())?.map(Arc::new)).clone(),
+    }
+}
+
+/// A choice that a rehearsal made, for its run to repeat whatever memory is left by then.
+#[derive(Clone)]
+pub(crate) struct PlannedConv {
+    problem: Problem,
+    wish: Option<Wish>,
+    choice: Choice,
+}
+
+/// What the user can change that decides a choice: the policy, and the revision of the tuning.
+#[derive(Clone, PartialEq)]
+pub(crate) struct ConvSettings(ConvPolicy, usize);
+
+impl Device {
+    pub(crate) fn conv_settings(&self) -> ConvSettings {
+        ConvSettings(self.conv_policy(), self.context.convolutions.winners.revision.load(Ordering::SeqCst))
+    }
+
+    /// The name and version of the code that does an algorithm's arithmetic, such as `MIOpen 3.4.0`. It loads the
+    /// library, and fails if `vendor` has none.
+    pub fn conv_engine(&self, algorithm: ConvAlgorithm) -> Result<String> {
+        self.context.gpu.check()?;
+        self.engine(algorithm).map_err(|cause| Error::ConvUnavailable { algorithm, convolution: "here".into(), cause })
+    }
+
+    pub(super) fn conv_library(&self) -> Result<Arc<Opened<dyn ConvLibrary>>, String> {
+        load(&self.context.convolutions.conv_library, || Opened::conv_library(&self.context.gpu, self.chip().arch()))
+    }
+
+    pub(super) fn gemm_library(&self) -> Result<Arc<Opened<dyn GemmLibrary>>, String> {
+        load(&self.context.convolutions.gemm_library, || Opened::gemm_library(&self.context.gpu, self.chip().arch()))
+    }
+
+    /// Chooses, or in a plan's run repeats the rehearsal's choice. `wish` is the call's own.
+    pub(super) fn choose_conv(&self, wish: Option<Wish>, problem: Problem) -> Result<Choice> {
+        let wish = wish.or_else(|| Wish::of(&self.conv_policy(), &problem.shape, self.chip()));
+        let choice = match self.planned_conv(|planned| (planned.problem, &planned.wish) == (problem, &wish)) {
+            Some(planned) => planned?.choice,
+            None => choice::choose(wish.clone(), &problem, self)
+                .or_else(|error| self.context.gpu.check().and(Err(error)))?,
+        };
+        let Choice { algorithm, reason, .. } = &choice;
+        if self.is_rehearsing() {
+            self.rehearse(|notes| {
+                notes.count_convolution(*algorithm, reason, PlannedConv { problem, wish, choice: choice.clone() })
+            });
+        } else {
+            tracing::debug!(convolution = %problem.shape, %algorithm, %reason, "chose the algorithm");
+            self.note_for_tuning(problem.shape);
+        }
+        Ok(choice)
+    }
+}
+
+impl Facts for Device {
+    fn chip(&self) -> &Chip {
+        &self.context.chip
+    }
+
+    fn memory_left(&self) -> usize {
+        let mut left = self.available().map_or(0, |available| available.bytes);
+        self.rehearse(|notes| left = left.saturating_sub(notes.live_bytes()));
+        left
+    }
+
+    fn library(&self, algorithm: ConvAlgorithm) -> Result<String, String> {
+        match algorithm {
+            ConvAlgorithm::Vendor => Ok(self.conv_library()?.identity().into()),
+            _ => Ok(self.gemm_library()?.identity().into()),
+        }
+    }
+
+    fn solutions(&self, conv: &DenseConv) -> Offer {
+        let mut offers = lock(&self.context.convolutions.offers);
+        if let Some(offer) = offers.get(conv) {
+            return offer.clone();
+        }
+        let offer = self.conv_library()?.solutions(conv).map_err(|error| error.to_string())?;
+        if offers.len() == MOST_OFFERS {
+            offers.clear();
+        }
+        offers.entry(*conv).or_insert(offer).clone()
+    }
+
+    fn winners(&self, shape: &Shape) -> Vec<Winner> {
+        self.context.convolutions.winners.of(shape)
+    }
+}

@@ -1,0 +1,164 @@
+//! Timing every algorithm on the convolutions of a job. It runs only when it is asked to.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::ConvAlgorithm::{self, Builtin, Im2col, Vendor};
+use super::choice::{Facts, Wish};
+use super::policy::Restore;
+use super::problem::{Problem, Shape};
+use super::route::{self, Engine};
+use super::winners::Winner;
+use super::{Conv, ConvPolicy, FilterOptions};
+use crate::device::Context;
+use crate::{DType, Device, Error, Result};
+
+/// Another algorithm must take at most this share of `builtin`'s time, since it costs a library and workspace.
+const MARGIN: f64 = 0.95;
+/// The vendor's solutions that are timed, from the top of its ranking.
+const MOST_SOLUTIONS: usize = 4;
+/// Launches are queued for about this long, so that neither the first nor the wait for the last shows.
+const SECONDS: f64 = 0.02;
+
+/// What tuning found for one convolution.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Tuned {
+    /// Its type, shape and fused steps, in words.
+    pub convolution: String,
+    /// Each algorithm's seconds, or why it cannot run.
+    pub seconds: BTreeMap<ConvAlgorithm, Result<f64, String>>,
+    /// The algorithm that `auto` takes from now on.
+    pub winner: ConvAlgorithm,
+}
+
+thread_local! {
+    /// The device that this thread tunes, and the convolutions that it has run there.
+    static MET: RefCell<Option<(Arc<Context>, Vec<Shape>)>> = const { RefCell::new(None) };
+}
+
+impl Device {
+    /// Runs `job`, times every algorithm on each convolution that it ran on this device and this thread, and stores
+    /// the winners for `auto`, in this process and later ones. `report` hears of each convolution as it is done.
+    ///
+    /// A winner applies to exactly its shape, on this chip and with this version of its library. The result is the
+    /// file that holds the winners (see [`DeviceOptions::tuning_file`](crate::DeviceOptions::tuning_file)).
+    pub fn tune<T, E: From<Error>>(
+        &self,
+        job: impl FnOnce() -> Result<T, E>,
+        mut report: impl FnMut(&Tuned),
+    ) -> Result<PathBuf, E> {
+        if self.scope.role.is_some() {
+            return Err(Error::invalid("tune", "a planned job cannot tune").into());
+        }
+        let stored = &self.context.convolutions.winners;
+        let file = stored.writable_file()?;
+        let shapes = {
+            let _restore = Restore::after_setting(&MET, (Arc::clone(&self.context), Vec::new()));
+            ConvPolicy::from(Builtin).scope(job)?;
+            MET.take().map(|(_, shapes)| shapes).unwrap_or_default()
+        };
+        if shapes.is_empty() {
+            return Err(Error::invalid("tune", "the job ran no convolution on this device and this thread").into());
+        }
+        let mut winners = Vec::new();
+        for shape in shapes {
+            let (tuned, winner) = self.race(&shape)?;
+            report(&tuned);
+            winners.push((shape, winner));
+        }
+        stored.store(winners, |winner| self.engine(winner.algorithm).is_ok_and(|engine| engine == winner.engine))?;
+        Ok(file.into())
+    }
+
+    pub(super) fn note_for_tuning(&self, shape: Shape) {
+        let _ = MET.try_with(|met| match &mut *met.borrow_mut() {
+            Some((context, shapes)) if Arc::ptr_eq(context, &self.context) && !shapes.contains(&shape) => {
+                shapes.push(shape)
+            }
+            _ => {}
+        });
+    }
+
+    fn race(&self, shape: &Shape) -> Result<(Tuned, Winner)> {
+        let convolve = self.imitate(shape)?;
+        let time = |algorithm, solution| {
+            self.seconds_of(|| convolve(Wish { solution, ..Wish::require(algorithm, "it is being tuned") }))
+        };
+        let builtin = time(Builtin, None)?;
+        let mut seconds = BTreeMap::from([(Builtin, Ok(builtin))]);
+        let mut best = (builtin * MARGIN, Builtin, None);
+        let solutions = self.candidate_solutions(shape).into_iter().map(|solution| (Vendor, solution));
+        for (algorithm, solution) in solutions.chain([(Im2col, None)]) {
+            let outcome = time(algorithm, solution).map_err(|error| match error {
+                Error::ConvUnavailable { cause, .. } => cause,
+                other => other.to_string(),
+            });
+            self.context.gpu.check()?;
+            if let Some(&time) = outcome.as_ref().ok().filter(|&&time| time < best.0) {
+                best = (time, algorithm, solution);
+            }
+            if !matches!(seconds.get(&algorithm), Some(&Ok(known)) if !outcome.as_ref().is_ok_and(|&time| time < known))
+            {
+                seconds.insert(algorithm, outcome);
+            }
+        }
+        let (_, algorithm, solution) = best;
+        let winner = Winner { algorithm, engine: self.conv_engine(algorithm)?, solution };
+        Ok((Tuned { convolution: shape.to_string(), seconds, winner: algorithm }, winner))
+    }
+
+    /// The vendor's best solutions. If it has none, one attempt at any is left, which gives the reason.
+    fn candidate_solutions(&self, shape: &Shape) -> Vec<Option<u64>> {
+        let (problem, mut found) = (Problem { shape: *shape, dense_input: true, dense_output: true }, Vec::new());
+        while found.len() < MOST_SOLUTIONS {
+            let is_new = |id| !found.contains(&Some(id));
+            match route::vendor(&problem, self.chip(), self.memory_left(), |conv| self.solutions(conv), is_new) {
+                Ok(route::Route { engine: Engine::Vendor(_, solution), .. }) => found.push(Some(solution.id)),
+                _ => break,
+            }
+        }
+        if found.is_empty() { vec![None] } else { found }
+    }
+
+    /// A convolution of this shape on random values, since a GPU multiplies zeros faster.
+    fn imitate(&self, shape: &Shape) -> Result<impl Fn(Wish) -> Result<()>> {
+        let &Shape { dtype, input: [images, channels, height, width], out_channels, window, moments, .. } = shape;
+        let random = |channels, [height, width]: [usize; 2]| {
+            self.normal(&[images, height, width, channels], 0.0, 1.0, 0, dtype)?.permute(&[0, 3, 1, 2])
+        };
+        let input = random(channels, [height, width])?;
+        let output = random(out_channels, shape.positions.map(|side| side << usize::from(window.upsample)))?;
+        let weight_shape = [out_channels, channels / window.groups, window.kernel[0], window.kernel[1]];
+        let weight = self.normal(&weight_shape, 0.0, (shape.depth() as f64).sqrt().recip(), 1, dtype)?;
+        let bias = self.zeros(&[out_channels], DType::F32)?;
+        let filter = self.for_weights().filter(&weight, Some(&bias), FilterOptions(window))?;
+        let ones = self.ones(&[channels], DType::F32)?;
+        let norm = self.norm(&self.moments(&input, 1)?, &ones, &ones, 1e-6)?;
+        let (padding, activation, has_residual) = (shape.padding, shape.norm, shape.residual);
+        Ok(move |wish| {
+            let (norm, residual) = (activation.map(|activation| (&norm, activation)), has_residual.then_some(&output));
+            let conv = Conv { padding, norm, residual, output: Some(&output), ..Conv::default() };
+            match self.convolve(&input, &filter, conv, Some(wish), moments)? {
+                (output, None) if moments => self.moments(&output, 1).map(drop),
+                _ => Ok(()),
+            }
+        })
+    }
+
+    fn seconds_of(&self, work: impl Fn() -> Result<()>) -> Result<f64> {
+        let mean = |runs: usize| {
+            self.synchronize()?;
+            let start = Instant::now();
+            (0..runs).try_for_each(|_| work())?;
+            self.synchronize().map(|()| start.elapsed().as_secs_f64() / runs as f64)
+        };
+        // The first run compiles.
+        mean(1)?;
+        let once = mean(1)?;
+        Ok(once.min(mean(((SECONDS / once) as usize).clamp(1, 100))?))
+    }
+}
