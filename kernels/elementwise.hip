@@ -34,7 +34,9 @@ struct ElementwiseArgs {
   int function, activation;
 };
 
+#if CLASS == INTEGER
 DEVICE u32 last_bit(int type) { return type == U8 || type == I8 ? 7 : type <= I16 ? 15 : type <= I32 ? 31 : 63; }
+#endif
 
 #define EACH(expression) \
   UNROLL for (int e = 0; e < N; e++) { \
@@ -163,6 +165,8 @@ DEVICE Number library(int function, int, Number x, Number y) {
 
 #if FUNCTIONS
 template <int N> DEVICE bool functions(int function, int type, Number (&a)[N], Number (&b)[N], Number (&c)[N]) {
+  // The constants of a loop over f64's functions outgrow the registers, so the runtime never asks for those wide.
+  if (CLASS == DOUBLE && N > 1) return false;
 #if CLASS == SINGLE
   // Those that networks apply to whole activations are unrolled.
   if (N > 1) switch (function) {

@@ -1,7 +1,7 @@
 // Fills a new tensor on the device: a ramp (a constant is one with no slope) or seeded random values.
 //
 // Layout: contiguous. Tile: a thread makes four elements. Speed: bound by memory, or by the generator's arithmetic.
-#include "numbers.h"
+#include "walk.h"
 
 // The codes of `Pattern` in the runtime.
 enum Pattern { RAMP, UNIFORM, NORMAL };
@@ -14,6 +14,7 @@ typedef double Exact;
 
 // Mirrored by `GenerateArgs` in the runtime. Element i is `start + slope * (i, or a random value)`.
 struct GenerateArgs {
+  Walk<1> walk;  // gives each thread's first element
   Data output;
   u64 count, seed;
   Exact start, slope;
@@ -67,18 +68,20 @@ DEVICE Number storable(Exact value, int type) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) generate(const GenerateArgs args) {
   const Number constant = storable(args.start, args.output.type);
-  for (u64 first = (u64(blockIdx.x) * THREADS + threadIdx.x) * 4; first < args.count; first += u64(gridDim.x) * THREADS * 4) {
-    Number values[4] = {constant, constant, constant, constant};
-    if (args.pattern == RAMP && args.slope != 0) {
-      UNROLL for (int e = 0; e < 4; e++) values[e] = storable(args.start + args.slope * Exact(first + e), args.output.type);
-    }
+  i64 at[1];
+  if (!locate_thread(args.walk, at)) return;
+  const u64 first = at[0];
+  Number values[4] = {constant, constant, constant, constant};
+  if (args.pattern == RAMP && args.slope != 0) {
+    UNROLL for (int e = 0; e < 4; e++) values[e] = storable(args.start + args.slope * Exact(first + e), args.output.type);
+  }
 #if CLASS != INTEGER
-    if (args.pattern != RAMP) random_values(args, first / 4, values);
+  if (args.pattern != RAMP) random_values(args, first / 4, values);
 #endif
-    if (first + 4 <= args.count) {
-      store_run(args.output, first, values);
-    } else {
-      for (int e = 0; first + e < args.count; e++) store_one(args.output, first + e, e == 0 ? values[0] : e == 1 ? values[1] : values[2]);
-    }
+  if (first + 4 <= args.count) {
+    store_run(args.output, first, values);
+  } else {
+    UNROLL for (int e = 0; e < 3; e++)
+      if (first + e < args.count) store_one(args.output, first + e, values[e]);
   }
 }

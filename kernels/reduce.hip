@@ -2,8 +2,8 @@
 //
 // Layouts: any. One walk finds the rows and another the elements of a row.
 // Tile: a team (team.h) takes one part of a row; the grid's y counts the parts. Each member has RUNS loads in flight,
-// of WIDE elements each when the row's innermost axis allows. The runtime folds the parts in a second launch, so no
-// atomic is used and the order of every sum is fixed.
+// of WIDE elements each where the layout allows: along its row, or across as many neighbouring rows. The runtime folds
+// the parts in a second launch, so no atomic is used and the order of every sum is fixed.
 // Speed: bound by memory.
 #include "team.h"
 
@@ -24,7 +24,7 @@ struct ReduceArgs {
 };
 
 // Calls `body` with each batch of this member's values, their offsets, and the number of runs that lie in the row.
-template <int N, class Body> DEVICE void each_batch(const ReduceArgs& args, const Member& me, i64 row, Body body) {
+template <int N, bool ONE_AXIS, class Body> DEVICE void each_batch(const ReduceArgs& args, const Member& me, i64 row, Body body) {
   const u32 begin = blockIdx.y * args.part_length, end = min(begin + args.part_length, args.elements.count);
   if (me.row >= args.rows.count) return;
   for (u32 first = begin + me.rank; first < end; first += RUNS * me.size) {
@@ -33,7 +33,9 @@ template <int N, class Body> DEVICE void each_batch(const ReduceArgs& args, cons
     UNROLL for (int r = 0; r < RUNS; r++) {
       const bool inside = first + r * me.size < end;
       i64 at[2];
-      locate(args.elements, inside ? first + r * me.size : first, at);
+      const u32 index = inside ? first + r * me.size : first;
+      UNROLL for (int k = 0; k < 2; k++) at[k] = args.elements.starts[k] + index * args.elements.strides[0][k];
+      if (!ONE_AXIS) locate(args.elements, index, at);
       offsets[r] = row + at[0], places[r] = at[1], runs += inside;
     }
     Number values[RUNS * N];
@@ -53,27 +55,31 @@ DEVICE Number divided(Number total, u64 divisor, int type) {
 #endif
 }
 
-template <int N> DEVICE void reduce_rows(const ReduceArgs& args) {
+// A load of N elements feeds ROWS rows.
+template <int N, int ROWS> DEVICE void reduce_rows(const ReduceArgs& args) {
   const Member me = join(args.teams);
   const int type = args.input.type;
   i64 row[2];
   locate(args.rows, me.row, row);
   const Number none = neutral(args.fold, type);
-  Number total = none;
-  each_batch<N>(args, me, row[1], [&](Number (&values)[RUNS * N], const i64*, const i64*, int runs) {
+  Number totals[ROWS];
+  UNROLL for (int r = 0; r < ROWS; r++) totals[r] = none;
+  each_batch<N, false>(args, me, row[1], [&](Number (&values)[RUNS * N], const i64*, const i64*, int runs) {
     with_fold(args.fold, type, [&](auto combine) {
-      Number batch = values[0];
-      UNROLL for (int i = 1; i < RUNS * N; i++) batch = combine(batch, i / N < runs ? values[i] : none);
-      total = combine(total, batch);
+      UNROLL for (int i = ROWS; i < RUNS * N; i++) values[i % ROWS] = combine(values[i % ROWS], i / N < runs ? values[i] : none);
+      UNROLL for (int r = 0; r < ROWS; r++) totals[r] = combine(totals[r], values[r]);
     });
   });
-  total = share(me, total, [&](Number a, Number b) { return folded(args.fold, type, a, b); });
-  if (me.rank == 0 && me.row < args.rows.count)
-    store_one(args.output, row[0] + blockIdx.y * args.part_stride, divided(total, args.divisor, type));
+  UNROLL for (int r = 0; r < ROWS; r++)
+    totals[r] = share(me, totals[r], [&](Number a, Number b) { return folded(args.fold, type, a, b); });
+  if (me.rank || me.row >= args.rows.count) return;
+  UNROLL for (int r = 0; r < ROWS; r++) totals[r] = divided(totals[r], args.divisor, type);
+  store_run(args.output, row[0] + blockIdx.y * args.part_stride, totals);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) reduce(const ReduceArgs args) { reduce_rows<1>(args); }
-extern "C" __global__ void __launch_bounds__(THREADS) reduce_wide(const ReduceArgs args) { reduce_rows<WIDE>(args); }
+extern "C" __global__ void __launch_bounds__(THREADS) reduce(const ReduceArgs args) { reduce_rows<1, 1>(args); }
+extern "C" __global__ void __launch_bounds__(THREADS) reduce_along(const ReduceArgs args) { reduce_rows<WIDE, 1>(args); }
+extern "C" __global__ void __launch_bounds__(THREADS) reduce_across(const ReduceArgs args) { reduce_rows<WIDE, WIDE>(args); }
 
 struct Candidate {
   Number value;
@@ -96,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) find_extreme(const ReduceA
   locate(args.rows, me.row, row);
   Candidate best = {neutral(args.fold, type), ~0u, ~0u};
   // A run past the row's end repeats an earlier one, which changes nothing.
-  each_batch<1>(args, me, row[1], [&](Number (&values)[RUNS], const i64 (&offsets)[RUNS], const i64 (&places)[RUNS], int) {
+  each_batch<1, true>(args, me, row[1], [&](Number (&values)[RUNS], const i64 (&offsets)[RUNS], const i64 (&places)[RUNS], int) {
     UNROLL for (int r = 0; r < RUNS; r++) {
       const u64 place = args.earlier_places ? args.earlier_places[offsets[r]] : places[r];
       best = better(best, {values[r], u32(place), u32(place >> 32)}, args.fold, type);

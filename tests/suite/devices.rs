@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use roctane::{DType, Device, DeviceOptions, Error, MatrixPath, Selector, Vendor, f16};
+use roctane::{Binary, DType, Device, DeviceOptions, Error, MatrixPath, Selector, Vendor, f16};
 use roctane_sim::{DeviceSpec, Machine};
 use rstest::rstest;
 
@@ -38,7 +38,7 @@ fn hammer(devices: &[Device], rounds: usize) {
             let (count, step) = (1 + seeded.below(most), (1 + seeded.below(9)) as f32);
             let values: Vec<f32> = (0..count).map(|index| index as f32 * step).collect();
             let input = here.tensor_from_slice(&values, &[count]).unwrap();
-            let output = here.add(&input, &input).unwrap().to_device(there).unwrap();
+            let output = here.binary(Binary::Add, &input, &input).unwrap().to_device(there).unwrap();
             drop(input);
             if let Some((output, values)) = previous.replace((output, values)) {
                 assert!(output.to_vec::<f32>().unwrap().into_iter().eq(values.into_iter().map(|value| value + value)));
@@ -95,9 +95,9 @@ fn every_call_binds_its_own_device_and_mixing_two_names_both() {
     let tensor = second.tensor_from_slice(&[1f32, 2.0], &[2]).unwrap();
     assert_eq!(current_device(&machine), 0);
     let on_new_thread = || {
-        let doubled = second.add(&tensor, &tensor).unwrap();
+        let doubled = second.binary(Binary::Add, &tensor, &tensor).unwrap();
         let moved = doubled.to_device(&first).unwrap();
-        let message = first.add(&moved, &doubled).unwrap_err().to_string();
+        let message = first.binary(Binary::Add, &moved, &doubled).unwrap_err().to_string();
         assert!(message.contains("rocm:0") && message.contains("rocm:1"), "{message}");
         drop((tensor, doubled, second));
         assert_eq!((current_device(&machine), machine.counts().memory_by_device[1].live), (0, 0));

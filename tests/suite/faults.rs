@@ -1,6 +1,6 @@
 //! A driver that fails, and a device that is lost.
 
-use roctane::{DType, Device, Error, LoadOptions, Result, WeightFile, f16};
+use roctane::{Binary, DType, Device, Error, LoadOptions, Result, WeightFile, f16};
 use rstest::rstest;
 
 use crate::support::{self, KIB, Seeded, f32_bytes, unpadded_file};
@@ -26,8 +26,12 @@ impl Job {
 
     fn run(&self, device: &Device) -> Result<()> {
         let weights = device.load_weights(&self.file, self.file.names(), LoadOptions::new().dtype(DType::F32))?;
-        let sum = device.add(&weights["weight"], &device.tensor_from_slice(&self.values, &[COUNT])?)?;
-        let output = device.mul(&device.add(&sum, &weights["bias"])?, &device.tensor_from_slice(&[4f32], &[1])?)?;
+        let sum = device.binary(Binary::Add, &weights["weight"], &device.tensor_from_slice(&self.values, &[COUNT])?)?;
+        let output = device.binary(
+            Binary::Mul,
+            &device.binary(Binary::Add, &sum, &weights["bias"])?,
+            &device.tensor_from_slice(&[4f32], &[1])?,
+        )?;
         assert!(output.to_vec::<f32>()? == self.expected, "the result is wrong, and no error says so");
         Ok(())
     }
@@ -99,7 +103,7 @@ fn after_a_fault_every_call_says_that_the_device_is_lost_and_its_neighbour_goes_
         lost.empty(&[1], DType::F32).map(drop),
         lost.zeros(&[0], DType::F32).map(drop),
         lost.tensor_from_slice(&[1f32], &[1]).map(drop),
-        lost.add(&here, &here).map(drop),
+        lost.binary(Binary::Add, &here, &here).map(drop),
         lost.copy(&here, &here),
         lost.measure_link(KIB).map(drop),
         here.to_vec::<f32>().map(drop),

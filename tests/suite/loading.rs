@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::sync::Arc;
 
 use memmap2::{Mmap, MmapOptions};
-use roctane::{DType, Device, Error, LoadOptions, Result, Tensor, WeightFile, bf16, f16};
+use roctane::{Binary, DType, Device, Error, LoadOptions, Result, Tensor, WeightFile, bf16, f16};
 use tempfile::NamedTempFile;
 
 use crate::support::{self, KIB, MIB, Seeded, f32_bytes, unpadded_file};
@@ -111,7 +111,7 @@ fn a_misaligned_file_gives_exact_values_that_kernels_can_read() {
     let loaded = load_all(&device, &file).unwrap();
     assert_eq!(loaded["bytes"].to_vec::<u8>().unwrap(), [7, 8, 9]);
     assert_eq!(loaded["halves"].to_vec::<f16>().unwrap(), halves);
-    let product = device.mul(&loaded["floats"], &loaded["scalar"]).unwrap();
+    let product = device.binary(Binary::Mul, &loaded["floats"], &loaded["scalar"]).unwrap();
     assert_eq!(product.shape(), [4, 16]);
     assert!(product.to_vec::<f32>().unwrap().into_iter().eq(floats.iter().map(|value| value * 0.5)));
 

@@ -4,7 +4,7 @@
 #[path = "../../examples/allocator.rs"]
 mod example;
 
-use roctane::{Allocator, AllocatorKind, DType, Device, Error, Heap, MemoryKind, MemoryLimit, Result, Tensor};
+use roctane::{Allocator, AllocatorKind, Binary, DType, Device, Error, Heap, MemoryKind, MemoryLimit, Result, Tensor};
 use roctane_sim::{DeviceSpec, Machine, MemoryReport};
 
 use crate::support::{self, KIB, MIB, Seeded};
@@ -18,8 +18,8 @@ fn take(device: &Device, bytes: usize) -> Result<Tensor> {
 fn assert_computes(device: &Device) {
     let values = Seeded::new(1).values(128 * KIB);
     let input = device.tensor_from_slice(&values, &[values.len()]).unwrap();
-    let doubled = device.add(&input, &input).unwrap();
-    let product = device.mul(&doubled, &input).unwrap().to_vec::<f32>().unwrap();
+    let doubled = device.binary(Binary::Add, &input, &input).unwrap();
+    let product = device.binary(Binary::Mul, &doubled, &input).unwrap().to_vec::<f32>().unwrap();
     assert!(product.into_iter().eq(values.iter().map(|x| (x + x) * x)), "{}", device.allocator_name());
 }
 

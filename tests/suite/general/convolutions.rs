@@ -4,7 +4,7 @@ use roctane::{DType, Slide};
 
 use super::arrays::{Array, Case, cases, positions};
 
-const TYPES: [DType; 4] = [DType::F32, DType::F32, DType::F64, DType::I32];
+const TYPES: [DType; 4] = [DType::F32, DType::F16, DType::F64, DType::I32];
 
 #[test]
 fn products_broadcast_any_number_of_batch_axes() {
@@ -34,6 +34,16 @@ fn products_of_64_bit_integers_are_exact() {
     let square = device.matmul(&x, &x.permute(&[1, 0]).unwrap()).unwrap();
     assert_eq!(square.to_vec::<i64>().unwrap(), [(1 << 62) + (1 << 32) + 10]);
     assert!(device.matmul(&x, &x).is_err());
+}
+
+#[test]
+fn eight_bit_floats_multiply_and_convolve() {
+    let device = Case::new().device;
+    let x = device.cast(&device.arange(1, 5, 1, DType::F32).unwrap(), DType::F8E4M3).unwrap();
+    let [row, column] = [[1, 1, 4], [1, 4, 1]].map(|shape| x.reshape(&shape).unwrap());
+    for result in [device.matmul(&row, &column), device.conv(&row, &row, None, &[Slide::default()], 1)] {
+        assert_eq!(device.cast(&result.unwrap(), DType::F32).unwrap().to_vec::<f32>().unwrap(), [30.0]);
+    }
 }
 
 /// A convolution as its list of products: the indices of an input, a weight and the output that they add to.

@@ -84,12 +84,13 @@ fn nine_axes_that_do_not_merge_are_walked() {
 }
 
 #[test]
-fn a_long_ragged_tensor_is_updated_in_place_to_its_end() {
+fn a_long_ragged_tensor_is_updated_cast_and_flipped_to_its_end() {
     let device = Case::new().device;
     let x = device.arange(0, 70_003, 1, DType::F32).unwrap();
     device.binary_into(Binary::Mul, &x, 2, &x).unwrap();
     device.unary_into(Unary::Neg, &x, &x).unwrap();
-    assert!(x.to_vec::<f32>().unwrap().iter().enumerate().all(|(i, &value)| value == -2.0 * i as f32));
+    let rising = device.flip(&device.cast(&x, DType::I32).unwrap(), &[0]).unwrap().to_vec::<i32>().unwrap();
+    assert!(rising.into_iter().eq((-140_004..=0).step_by(2)));
 }
 
 #[test]

@@ -138,6 +138,38 @@ fn softmax_and_the_row_norms_follow_their_formulas() {
 }
 
 #[test]
+fn one_huge_row_is_normalised_as_a_short_one_with_the_same_values_is() {
+    const REPEATS: usize = 1 << 15;
+    let mut case = Case::new();
+    let [row, weight, bias] = [(); 3].map(|()| case.reals(&[8]));
+    let short = [&row, &weight, &bias].map(|array| case.upload(array, DType::F32));
+    let device = &case.device;
+    let long =
+        short.each_ref().map(|x| device.reshaped(&x.broadcast_to(&[REPEATS, 8]).unwrap(), &[8 * REPEATS]).unwrap());
+    let results = |[x, weight, bias]: &[roctane::Tensor; 3]| {
+        let repeats = (x.len() / 8) as f64;
+        [
+            device.affine(&device.softmax(x, 0).unwrap(), repeats, 0),
+            device.affine(&device.log_softmax(x, 0).unwrap(), 1, repeats.ln()),
+            device.layer_norm(x, Some(weight), Some(bias), 0.25),
+            device.rms_norm(x, Some(weight), 0.25),
+        ]
+        .map(|result| result.unwrap().narrow(0, x.len() - 8, 8).unwrap())
+    };
+    results(&short).iter().zip(results(&long)).for_each(|(expected, found)| Array::read(expected).assert_near(&found));
+}
+
+#[test]
+fn waves_of_64_share_their_totals_along_and_across_rows() {
+    let device = crate::support::sim("gfx942");
+    let x = device.arange(0, 4000, 1, DType::F32).unwrap();
+    let columns = device.reduce(Fold::Sum, &x.reshape(&[500, 8]).unwrap(), &[0]).unwrap();
+    Array::from_fn(&[1, 8], |at| (998_000 + 500 * at[1]) as f64).assert_is(&columns);
+    assert_eq!(device.reduce(Fold::Sum, &x, &[0]).unwrap().to_vec::<f32>().unwrap(), [7_998_000.0]);
+    assert_eq!(device.argmax(&x, 0, DType::U32).unwrap().to_vec::<u32>().unwrap(), [3999]);
+}
+
+#[test]
 fn large_values_and_masks_cost_rows_no_accuracy() {
     let device = Case::new().device;
     let x = device.tensor_from_slice(&[1e6, f32::NEG_INFINITY, 1e6], &[3]).unwrap();

@@ -1,9 +1,9 @@
 //! Copies, casts, pointwise arithmetic and sums.
 
 use proptest::prelude::*;
-use roctane::{DType, bf16, f16};
+use roctane::{Activation, Binary, DType, Interpolation, Resize, Unary, bf16, f16};
 
-use super::reference::{self, Array, activations, assert_close, floats};
+use super::reference::{self, Array, assert_close, floats};
 use crate::support::{Seeded, device, is_simulated, property_config};
 
 proptest! {
@@ -15,7 +15,6 @@ proptest! {
         shape in [1..3usize, 1..4, 1..9, 1..20],
         [whole_runs, a_last, b_last] in any::<[bool; 3]>(),
         repeated: [bool; 4],
-        activation in activations(),
         factor in 1..4usize,
     ) {
         let shape = [shape[0], shape[1] * if whole_runs { 8 } else { 1 }, shape[2], shape[3]];
@@ -25,11 +24,12 @@ proptest! {
         let (x, y) = (a.upload_images(&device, dtype, a_last), b.upload_images(&device, dtype, b_last));
         let other = |at: [usize; 4]| b.at::<4>(std::array::from_fn(|axis| at[axis] % b_shape[axis]));
 
-        assert_close(&device.add(&x, &y).unwrap(), &Array::from_fn(shape, |at| a.at(at) + other(at)));
-        assert_close(&device.mul(&y, &x).unwrap(), &Array::from_fn(shape, |at| a.at(at) * other(at)));
+        assert_close(&device.binary(Binary::Add, &x, &y).unwrap(), &Array::from_fn(shape, |at| a.at(at) + other(at)));
+        assert_close(&device.binary(Binary::Mul, &y, &x).unwrap(), &Array::from_fn(shape, |at| a.at(at) * other(at)));
         assert_close(&device.affine(&x, 3.0, -0.5).unwrap(), &a.clone().map(|x| 3.0 * x - 0.5));
-        assert_close(&device.activate(&x, activation).unwrap(), &a.clone().map(|x| reference::activate(activation, x)));
-        prop_assert_eq!(Array::download(&device.upsample_nearest(&x, factor).unwrap()), reference::upsample(&a, factor));
+        assert_close(&device.unary(Unary::Silu, &x).unwrap(), &a.clone().map(|x| reference::activate(Activation::Silu, x)));
+        let sizes = [2, 3].map(|axis| Resize::new(shape[axis] * factor, Interpolation::Nearest));
+        prop_assert_eq!(Array::download(&device.interpolate(&x, &sizes).unwrap()), reference::upsample(&a, factor));
         prop_assert!((device.sum(&x).unwrap() - a.values.iter().sum::<f64>()).abs() < 1e-9);
     }
 }

@@ -1,13 +1,13 @@
 //! Rehearsing a job, and running it.
 
-use roctane::{DType, Device, Result};
+use roctane::{Binary, DType, Device, Result};
 
 use crate::support::{device, device_on, machine};
 
 fn doubling(device: &Device) -> Result<Vec<f32>> {
     let mut tensor = device.tensor_from_slice(&[1.0f32; 1024], &[1024])?;
     for _ in 0..5 {
-        tensor = device.add(&tensor, &tensor)?;
+        tensor = device.binary(Binary::Add, &tensor, &tensor)?;
     }
     device.to_vec(&tensor)
 }
@@ -45,6 +45,6 @@ fn what_escapes_from_a_rehearsal_gives_errors_and_reaches_no_kernel() {
         .unwrap();
     let (tensor, handle) = escaped.unwrap();
     assert!(tensor.to_vec::<f32>().unwrap_err().to_string().contains("has no memory"));
-    assert!(tensor.device().add(&tensor, &tensor).is_err());
+    assert!(tensor.device().binary(Binary::Add, &tensor, &tensor).is_err());
     assert!(handle.ones(&[4], DType::F32).unwrap_err().to_string().contains("after the job had returned"));
 }

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use roctane::{Activation, ByteSize, Conv, DType, Device, Error, FilterOptions, Tensor};
+use roctane::{Activation, Binary, ByteSize, Conv, DType, Device, Error, FilterOptions, Tensor};
 use serde_json::json;
 
 use super::{Finding, Status};
@@ -120,7 +120,7 @@ fn constructors(device: &Device, dtype: DType) -> roctane::Result<(Tensor, Vec<f
 
 fn elementwise(device: &Device, dtype: DType) -> roctane::Result<(Tensor, Vec<f32>)> {
     let input = tensor(device, dtype, &[1000], value)?;
-    Ok((device.add(&input, &input)?, table(1000, |index| 2.0 * value(index))))
+    Ok((device.binary(Binary::Add, &input, &input)?, table(1000, |index| 2.0 * value(index))))
 }
 
 fn sum(device: &Device, dtype: DType) -> roctane::Result<(Tensor, Vec<f32>)> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use roctane::{Activation, DType, Device, Tensor};
+use roctane::{Binary, DType, Device, Tensor, Unary};
 
 use crate::model::layers::Input;
 use crate::tiling::Area;
@@ -97,7 +97,7 @@ impl<'a, 'e> Port<'a, 'e> {
             Input::ToUnitRange => values = device.affine(&values, 0.5, 0.5)?,
             Input::SoftClamp => {
                 values = device.affine(&values, 1.0 / 3.0, 0.0)?;
-                values = device.activate(&values, Activation::Tanh)?;
+                values = device.unary(Unary::Tanh, &values)?;
                 values = device.affine(&values, 3.0, 0.0)?;
             }
         }
@@ -152,6 +152,6 @@ fn unscale(device: &Device, mut values: Tensor, scalings: &[Scaling]) -> Result<
     }
     let (factors, terms): (Vec<_>, Vec<_>) = scalings.iter().map(|scaling| scaling.inverse()).unzip();
     let shape = [scalings.len(), 1, 1];
-    values = device.mul(&values, &device.tensor_from_slice(&factors, &shape)?)?;
-    Ok(device.add(&values, &device.tensor_from_slice(&terms, &shape)?)?)
+    values = device.binary(Binary::Mul, &values, &device.tensor_from_slice(&factors, &shape)?)?;
+    Ok(device.binary(Binary::Add, &values, &device.tensor_from_slice(&terms, &shape)?)?)
 }

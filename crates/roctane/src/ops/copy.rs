@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::elementwise::Formula;
 use super::functions::Function;
-use super::launch::{Class, Data, PIECE_BYTES, THREADS, check_axes, extents};
+use super::launch::{Class, Data, PIECE_BYTES, THREADS, check_axes};
 use super::programs;
 use super::views::broadcast_shape;
 use super::walk::{Axis, MAX_STEPS, Walk, WalkArgs};
@@ -83,12 +83,13 @@ impl Device {
             let formula = Formula { op: "copy", function: Function::Same, dtype, operands: &[source.into()] };
             return self.evaluate_into(formula, destination);
         }
-        let mut walk = Walk::over(destination, [Some(destination), Some(source)]);
-        let wide = walk.has_runs(0, destination, 4) && walk.has_runs(1, source, 4);
-        walk.widen(if wide { 4 } else { 1 });
         let program = programs::untyped(&roctane_kernels::CAST, self.chip());
         let args = |walk| CastArgs { walk, output: destination.data(), input: source.data() };
-        self.launch_walk(&program, if wide { "cast_wide" } else { "cast" }, &walk, MAX_STEPS, args)
+        Walk::over(destination, [Some(destination), Some(source)]).with_ragged_end_apart(|mut walk| {
+            let wide = walk.has_runs(0, destination, 4) && walk.has_runs(1, source, 4);
+            walk.widen(if wide { 4 } else { 1 });
+            self.launch_walk(&program, if wide { "cast_wide" } else { "cast" }, &walk, MAX_STEPS, args)
+        })
     }
 
     /// The tensor in another type, with the same order in memory. In its own type it is shared.
@@ -135,20 +136,6 @@ impl Device {
         Ok(output)
     }
 
-    /// Repeats each pixel of NCHW images `factor` times down and across.
-    ///
-    /// Before a 3x3 convolution, [`FilterOptions::upsample`](crate::FilterOptions::upsample) does this for free.
-    pub fn upsample_nearest(&self, images: &Tensor, factor: usize) -> Result<Tensor> {
-        let [n, c, h, w] = extents("upsample", images, "batch, channels, height, width")?;
-        if factor == 0 {
-            return Err(Error::invalid("upsample", "the factor is 0"));
-        }
-        let shape = [n, c, h.saturating_mul(factor), w.saturating_mul(factor)];
-        let output = self.empty_in_order(&shape, images.dtype, &images.axis_order())?;
-        self.copy(&images.reshape(&[n, c, h, 1, w, 1])?, &output.reshape(&[n, c, h, factor, w, factor])?)?;
-        Ok(output)
-    }
-
     /// Checks that a pointwise op may read `source` and write `destination`.
     pub(super) fn check_pointwise(&self, op: &'static str, source: &Tensor, destination: &Tensor) -> Result<()> {
         self.check_owns(source)?;
@@ -160,13 +147,15 @@ impl Device {
         destination.check_writable(op, &[], &[source])
     }
 
-    fn move_bits(&self, mut walk: Walk<2>, output: &Tensor, input: &Tensor) -> Result<()> {
+    fn move_bits(&self, walk: Walk<2>, output: &Tensor, input: &Tensor) -> Result<()> {
         let program = programs::untyped(&roctane_kernels::COPY, self.chip());
         let (to, from) = (output.address(), input.address());
         let Some(crossing) = walk.crossing_axis(1) else {
-            let bytes = walk.widen_to_bytes([output, input], &[]) as u64;
-            let args = |walk| CopyArgs { walk, output: to, input: from, bytes };
-            return self.launch_walk(&program, "copy", &walk, MAX_STEPS, args);
+            return walk.with_ragged_end_apart(|mut walk| {
+                let bytes = walk.widen_to_bytes([output, input], &[]) as u64;
+                let args = |walk| CopyArgs { walk, output: to, input: from, bytes };
+                self.launch_walk(&program, "copy", &walk, MAX_STEPS, args)
+            });
         };
         let (columns, rows) = (walk.axes[0], walk.axes[crossing]);
         let tiled = |(i, axis): (usize, &Axis<2>)| {

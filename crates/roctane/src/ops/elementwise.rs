@@ -11,9 +11,6 @@ use super::views::broadcast_shape;
 use super::walk::{MAX_STEPS, Walk, WalkArgs};
 use crate::{DType, Device, Error, Operand, Result, Scalar, Tensor};
 
-/// Below this many elements, a second launch for a ragged end costs more than wide loads save.
-const WORTH_TWO_LAUNCHES: usize = 1 << 16;
-
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Source {
@@ -144,26 +141,6 @@ impl Device {
         self.evaluate(Formula::new("select", Function::Select, &[chosen.into(), otherwise.into(), (&mask).into()])?)
     }
 
-    /// `a + b`, broadcast together.
-    pub fn add(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        self.binary(Binary::Add, a, b)
-    }
-
-    /// `a * b`, broadcast together.
-    pub fn mul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        self.binary(Binary::Mul, a, b)
-    }
-
-    /// The activation of each element.
-    pub fn activate(&self, tensor: &Tensor, activation: Activation) -> Result<Tensor> {
-        self.float_operands("activate", tensor, &[])?;
-        self.evaluate(Formula::new(
-            "activate",
-            Function::MultiplyAdd(activation),
-            &[tensor.into(), 1.into(), (-0.0).into()],
-        )?)
-    }
-
     /// Computes a formula into a new tensor.
     pub(super) fn evaluate(&self, formula: Formula) -> Result<Tensor> {
         let shape = broadcast_shape(formula.op, formula.tensors().map(Tensor::shape))?;
@@ -221,9 +198,11 @@ impl Device {
             |walk| ElementwiseArgs { walk, output: output.data(), sources, function, activation: activation.code() };
 
         let run = if class == Class::Single { 8 } else { 4 };
+        let has_wide = !(library && class == Class::Double);
         let launch = |mut walk: Walk<4>| {
             let fits = |i: usize, tensor| (i > 0 && walk.axes[0].strides[i] == 0) || walk.has_runs(i, tensor, run);
-            let wide = tensors.into_iter().enumerate().all(|(i, tensor)| tensor.is_none_or(|tensor| fits(i, tensor)));
+            let wide = has_wide
+                && tensors.into_iter().enumerate().all(|(i, tensor)| tensor.is_none_or(|tensor| fits(i, tensor)));
             walk.widen(if wide { run } else { 1 });
             self.launch_walk(
                 &program,
@@ -233,13 +212,6 @@ impl Device {
                 args,
             )
         };
-        match walk.axes[..] {
-            [only] if only.size >= WORTH_TWO_LAUNCHES && only.size % run != 0 => {
-                let rest = only.size % run;
-                launch(walk.narrow(0, 0, only.size - rest))?;
-                launch(walk.narrow(0, only.size - rest, rest))
-            }
-            _ => launch(walk),
-        }
+        walk.with_ragged_end_apart(launch)
     }
 }

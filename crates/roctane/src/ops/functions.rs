@@ -2,7 +2,7 @@
 
 use crate::DType;
 
-/// A function that convolutions and norms can apply in passing. [`Device::unary`](crate::Device::unary) applies one alone.
+/// A function that convolutions and norms can apply in passing. [`Unary`] has each, to apply alone.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Activation {

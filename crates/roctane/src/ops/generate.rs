@@ -3,8 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use super::launch::{Class, Data, FLOATS, THREADS};
+use super::launch::{Class, Data, FLOATS};
 use super::programs;
+use super::walk::{Axis, MAX_STEPS, Walk, WalkArgs};
 use crate::{DType, Device, Error, Result, Scalar, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -17,6 +18,7 @@ enum Pattern {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct GenerateArgs {
+    walk: WalkArgs<1>,
     output: Data,
     count: u64,
     seed: u64,
@@ -132,13 +134,10 @@ impl Device {
             return Err(Error::invalid(op, format!("it cannot make values of {dtype}")));
         }
         let output = self.empty(shape, dtype)?;
-        if !output.is_empty() {
-            let count = output.len() as u64;
-            let args = GenerateArgs { output: output.data(), count, ..args };
-            let blocks = count.div_ceil(4 * u64::from(THREADS)).min(1 << 16) as u32;
-            let program = programs::general(&roctane_kernels::GENERATE, self.chip(), Class::of(dtype));
-            self.launch(&program, "generate", [blocks, 1, 1], THREADS, &args)?;
-        }
+        let walk = Walk::new([Axis { size: output.len().div_ceil(4), strides: [4] }]);
+        let args = |walk| GenerateArgs { walk, output: output.data(), count: output.len() as u64, ..args };
+        let program = programs::general(&roctane_kernels::GENERATE, self.chip(), Class::of(dtype));
+        self.launch_walk(&program, "generate", &walk, MAX_STEPS / 8, args)?;
         Ok(output)
     }
 }

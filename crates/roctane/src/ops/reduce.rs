@@ -187,13 +187,23 @@ impl Device {
             return Ok(());
         }
         let finds = matches!(goal, Goal::Place(_));
-        let rows = rows(input, axes, [output, input]);
+        let mut rows = rows(input, axes, [output, input]);
         let folded = input.axis_order().into_iter().rev().filter(|axis| axes.contains(axis));
         let mut elements = Walk::new(
             folded.map(|axis| Axis { size: input.shape[axis], strides: [input.strides[axis] as isize, finds.into()] }),
         );
-        let wide = !finds && elements.has_runs(0, input, WIDE) && rows.aligns(1, input, WIDE, 0);
-        elements.widen(if wide { WIDE } else { 1 });
+        let kernel = if finds {
+            "find_extreme"
+        } else if elements.has_runs(0, input, WIDE) && rows.aligns(1, input, WIDE, 0) {
+            elements.widen(WIDE);
+            "reduce_along"
+        } else if rows.has_runs(0, output, WIDE) && rows.has_runs(1, input, WIDE) && elements.aligns(0, input, WIDE, 0)
+        {
+            rows.widen(WIDE);
+            "reduce_across"
+        } else {
+            "reduce"
+        };
         // A run of a few loads does not keep a team's reads together, so the stride beyond it decides.
         let leading = elements.axes.iter().find(|axis| axis.size >= 8).unwrap_or(&elements.axes[0]);
         let teams = Teams::new(self.chip(), &rows, elements.count(), leading.strides[0]);
@@ -216,11 +226,10 @@ impl Device {
             _ => (Some(of_parts(input.dtype.arithmetic())?), finds.then(|| of_parts(DType::I64)).transpose()?),
         };
         let program = programs::general(&roctane_kernels::REDUCE, self.chip(), Class::of(input.dtype));
-        let (kernel, divisor, earlier_places) = match goal {
-            Goal::Value(divisor) => (if wide { "reduce_wide" } else { "reduce" }, divisor, 0),
-            Goal::Place(earlier) => ("find_extreme", 1, earlier.map_or(0, Tensor::address)),
+        let (divisor, earlier_places) = match goal {
+            Goal::Value(divisor) => (divisor, 0),
+            Goal::Place(earlier) => (1, earlier.map_or(0, Tensor::address)),
         };
-        let mut rows = rows;
         for (elements, own_parts) in stretches {
             rows.pieces(MAX_STEPS / elements.count as usize, &mut |rows| {
                 let args = ReduceArgs {

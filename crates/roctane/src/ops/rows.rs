@@ -6,12 +6,15 @@ use super::launch::{Class, Data, THREADS, check_axes, check_float};
 use super::programs;
 use super::team::{Teams, rows};
 use super::walk::{MAX_STEPS, WalkArgs};
-use crate::{Device, Error, Result, Tensor};
+use crate::{Binary, Device, Error, Fold, Result, Tensor, Unary};
 
 /// `WIDE` in `rows.hip`.
 const WIDE: usize = 4;
 
-#[derive(Clone, Copy)]
+/// From this length on, rows that are too few to fill the chip are not left to one block each.
+const LONG_ROW: usize = 1 << 18;
+
+#[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Softmax,
     LogSoftmax,
@@ -34,7 +37,7 @@ struct RowArgs {
     unused: i32,
 }
 
-/// Normalisations of one axis, each in one launch. They take floats, and compute in f32 or f64.
+/// Normalisations of one axis, in one launch unless the rows are few and huge. They take floats, and compute in f32 or f64.
 impl Device {
     /// `exp(x) / sum(exp(x))` along `axis`, without overflow. A row that is all `-inf` gives NaN.
     pub fn softmax(&self, tensor: &Tensor, axis: usize) -> Result<Tensor> {
@@ -86,6 +89,10 @@ impl Device {
             self.contiguous(&self.cast(vector, dtype)?)
         };
         let affine = [affine[0].map(prepare).transpose()?, affine[1].map(prepare).transpose()?];
+        let few = input.len() < length.saturating_mul(self.chip().compute_units() as usize);
+        if length >= LONG_ROW && (few || length >= 64 * LONG_ROW) {
+            return self.cast(&self.normalize_in_steps(kind, input, axis, &affine, epsilon)?, input.dtype);
+        }
         let output = self.empty_like(input, input.dtype)?;
         if output.is_empty() {
             return Ok(output);
@@ -113,5 +120,38 @@ impl Device {
             self.launch(&program, if wide { "rows_wide" } else { "rows" }, grid, THREADS, &args)
         })?;
         Ok(output)
+    }
+
+    /// By reductions, which divide a row among many blocks. The result is in the type of the arithmetic.
+    fn normalize_in_steps(
+        &self,
+        kind: Kind,
+        input: &Tensor,
+        axis: usize,
+        affine: &[Option<Tensor>; 2],
+        epsilon: f64,
+    ) -> Result<Tensor> {
+        let values = self.empty_like(input, input.dtype.arithmetic())?;
+        self.copy(input, &values)?;
+        let apply = |function, other: &Tensor| self.binary_into(function, &values, other, &values);
+        if matches!(kind, Kind::Softmax | Kind::LogSoftmax) {
+            apply(Binary::Sub, &self.reduce(Fold::Max, &values, &[axis])?)?;
+            let powers = self.unary(Unary::Exp, &values)?;
+            let total = self.reduce(Fold::Sum, &powers, &[axis])?;
+            match kind {
+                Kind::Softmax => self.binary_into(Binary::Div, &powers, &total, &values)?,
+                _ => apply(Binary::Sub, &self.unary(Unary::Log, &total)?)?,
+            }
+            return Ok(values);
+        }
+        if kind == Kind::LayerNorm {
+            apply(Binary::Sub, &self.mean(&values, &[axis])?)?;
+        }
+        let square = self.mean(&self.unary(Unary::Square, &values)?, &[axis])?;
+        apply(Binary::Div, &self.unary(Unary::Sqrt, &self.binary(Binary::Add, &square, epsilon)?)?)?;
+        for (function, vector) in [Binary::Mul, Binary::Add].into_iter().zip(affine) {
+            vector.iter().try_for_each(|vector| apply(function, &self.cast(vector, values.dtype)?))?;
+        }
+        Ok(values)
     }
 }

@@ -17,7 +17,7 @@ struct SumArgs {
 }
 
 impl Device {
-    /// Waits for the tensor and adds up its elements in f64.
+    /// Waits for the tensor and adds up its elements in f64. [`Device::reduce`] leaves a sum on the device.
     ///
     /// The sum of any narrower type is finite exactly when every element is, so this also detects an overflow.
     pub fn sum(&self, tensor: &Tensor) -> Result<f64> {

@@ -11,6 +11,9 @@ const MAX_RANK: usize = 6;
 /// The most steps of one launch whose threads each do a few dozen instructions.
 pub(super) const MAX_STEPS: usize = 1 << 28;
 
+/// Below this many steps, a second launch for a ragged end costs more than wide loads save.
+const WORTH_TWO_LAUNCHES: usize = 1 << 16;
+
 /// One axis of a walk, with each operand's stride.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Axis<const K: usize> {
@@ -118,6 +121,17 @@ impl<const K: usize> Walk<K> {
         let sized = |(i, &other)| if i == axis { Axis { size: len, ..other } } else { other };
         let starts = std::array::from_fn(|k| self.starts[k] + start as isize * self.axes[axis].strides[k]);
         Self { starts, ..Self::new(self.axes.iter().enumerate().map(sized)) }
+    }
+
+    /// Calls `each` with the walk, or, if that is one long line, with its whole runs and then with what is left.
+    pub fn with_ragged_end_apart(self, each: impl Fn(Self) -> Result<()>) -> Result<()> {
+        let size = self.axes[0].size;
+        let rest = size % PIECE_BYTES;
+        if self.axes.len() > 1 || size < WORTH_TWO_LAUNCHES || rest == 0 {
+            return each(self);
+        }
+        each(self.narrow(0, 0, size - rest))?;
+        each(self.narrow(0, size - rest, rest))
     }
 
     /// Divides the walk into pieces that kernels can take, of at most `limit` steps. An empty walk has none.

@@ -90,7 +90,7 @@ impl Device {
     /// # let device = Device::open(DeviceOptions::new().device("sim:gfx1100".parse()?))?;
     /// let job = |device: &Device| {
     ///     let ones = device.ones(&[1024], DType::F32)?;
-    ///     device.to_vec::<f32>(&device.add(&ones, &ones)?)
+    ///     device.to_vec::<f32>(&device.binary(roctane::Binary::Add, &ones, &ones)?)
     /// };
     /// let plan = device.plan(job)?;
     /// assert_eq!(plan.peak_bytes(), 8192);
