@@ -64,6 +64,7 @@ fn the_doctor_passes_a_sound_device_and_gives_each_default_its_reason() {
     assert!(report["ok"] == true && !report.to_string().contains("secret"));
     assert_says(finding(&report, "variables", "HSA_OVERRIDE_GFX_VERSION_1"), "note", "unset it");
     assert_says(finding(&report, "defaults", "allocator"), "ok", "spill: it was asked for");
+    assert_says(finding(&report, "defaults", "convolution"), "ok", "auto");
     assert_says(finding(&report, "defaults", "dtype"), "ok", "bf16");
     assert_says(finding(&report, "defaults", "chip"), "ok", "16 MiB, wave32, xnack off");
     assert!(finding(&report, "transfer", "ordinary memory")["upload"].as_f64() > Some(0.0));
@@ -88,6 +89,7 @@ fn with_the_real_hip_and_no_gpu_the_doctor_names_the_libraries_and_says_that_no_
     assert_says(finding(&report, "libraries", "looked in"), "ok", &env::var("ROCTANE_TEST_ROCM").unwrap());
     assert_says(finding(&report, "libraries", "HIP"), "ok", "libamdhip64");
     assert_says(finding(&report, "libraries", "hiprtc"), "ok", "libhiprtc");
+    assert!(["MIOpen", "rocBLAS"].iter().all(|name| finding(&report, "libraries", name)["status"] != "problem"));
     assert_says(finding(&report, "devices", "rocm"), "note", "HIP_VISIBLE_DEVICES=-1");
     assert_says(finding(&report, "defaults", "device"), "problem", "no AMD GPU device was found");
 }

@@ -1,32 +1,51 @@
 //! The libraries, the devices, and what was chosen among them.
 
+use std::path::Path;
+
 use roctane::{ByteSize, Chip, Device, Vendor};
 use roctane_hip_sys::{Hip, Hiprtc, Library, LoadError, hipSuccess};
+use roctane_miopen_sys::{Miopen, Rocblas, TensileFiles};
 use serde_json::json;
 
 use super::{Finding, Status};
 
-pub fn libraries() -> Vec<Finding> {
+const REQUIRED: &str = "not found; install ROCm 6 or later, or set ROCM_PATH";
+const OPTIONAL: &str = "not found beside HIP; only the vendor and im2col convolutions use it";
+
+/// `archs` are those of the AMD GPUs.
+pub fn libraries(archs: &[&str]) -> Vec<Finding> {
     let hip = Hip::load(None);
     let hiprtc = hip.as_ref().map_or_else(|_| Hiprtc::load(None), Hiprtc::beside);
     let places = Library::places(None);
-    vec![
+    let mut findings = vec![
         Finding { figures: json!({ "places": places }), ..Status::Ok.of("looked in", places.join(", ")) },
-        library("HIP", hip.as_ref().map(|hip| (hip.path(), version(hip)))),
-        library("hiprtc", hiprtc.as_ref().map(|hiprtc| (hiprtc.path(), None))),
-    ]
+        library("HIP", REQUIRED, hip.as_ref().map(|hip| (hip.path(), version(hip)))),
+        library("hiprtc", REQUIRED, hiprtc.as_ref().map(|hiprtc| (hiprtc.path(), None))),
+    ];
+    if let Ok(hip) = &hip {
+        let (miopen, rocblas) = (Miopen::beside(hip), Rocblas::beside(hip));
+        findings.push(library("MIOpen", OPTIONAL, miopen.as_ref().map(|miopen| (miopen.path(), None))));
+        findings.push(library(
+            "rocBLAS",
+            OPTIONAL,
+            rocblas.as_ref().map(|found| (found.path(), Some(found.version()))),
+        ));
+        let is_bare = |arch: &&&str| rocblas.as_ref().is_ok_and(|found| !TensileFiles::find(found, arch).cover(arch));
+        let note =
+            |arch| Status::Note.of("rocBLAS kernels", format_args!("none for {arch}, so it is not called there"));
+        findings.extend(archs.iter().filter(is_bare).map(note));
+    }
+    findings
 }
 
-fn library(name: &str, found: Result<(Option<&std::path::Path>, Option<String>), &LoadError>) -> Finding {
+fn library(name: &str, if_absent: &str, found: Result<(Option<&Path>, Option<String>), &LoadError>) -> Finding {
     match found {
         Ok((path, version)) => {
             let path = path.map(|path| path.display().to_string()).unwrap_or_default();
             let detail = version.iter().fold(path.clone(), |path, version| format!("{path}, version {version}"));
             Finding { figures: json!({ "path": path, "version": version }), ..Status::Ok.of(name, detail) }
         }
-        Err(LoadError::NotFound { .. }) => {
-            Status::Note.of(name, "not found; install ROCm 6 or later, or set ROCM_PATH")
-        }
+        Err(LoadError::NotFound { .. }) => Status::Note.of(name, if_absent),
         Err(error) => Status::Note.of(name, error),
     }
 }

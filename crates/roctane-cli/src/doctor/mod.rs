@@ -87,10 +87,10 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     let mut report = Report { json: args.json.then(|| json!({ "version": version })), problems: Vec::new() };
     report.print(format_args!("roctane {version} on {} {}", std::env::consts::OS, std::env::consts::ARCH))?;
     report.section("variables", variables::findings(std::env::vars_os()))?;
-    report.section("libraries", machine::libraries())?;
 
     let lists = [Vendor::Amd, Vendor::Nvidia].map(|vendor| (vendor, Device::list(vendor, &options)));
     let visible: Vec<_> = lists[0].1.iter().flatten().map(|chip| chip.arch()).collect();
+    report.section("libraries", machine::libraries(&visible))?;
     report.section("kernel_driver", kernel_driver::findings("/".as_ref(), &visible))?;
     report.section("devices", lists.iter().flat_map(|(vendor, list)| machine::devices(*vendor, list)))?;
 

@@ -33,6 +33,7 @@ impl Device {
         let mut decisions = vec![Decision::new("device", self, context.reason)];
         decisions.extend(lock(&context.memory).decisions());
         decisions.extend(context.transfers.decisions.iter().cloned());
+        decisions.push(context.convolutions.decision());
         decisions.push(context.kernels.decision());
         decisions
     }

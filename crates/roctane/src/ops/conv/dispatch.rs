@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use super::choice::{self, Choice, Facts, Wish};
+use super::policy::Kind;
 use super::problem::{Problem, Shape};
 use super::winners::{Winner, Winners};
 use super::{ConvAlgorithm, ConvPolicy};
 use crate::driver::{ConvLibrary, DenseConv, GemmLibrary, Offer, Opened};
 use crate::sync::lock;
-use crate::{Chip, Device, DeviceOptions, Error, Result};
+use crate::{Chip, Decision, Device, DeviceOptions, Error, Result};
 
 /// The problems whose solutions are remembered. A server meets ever more image sizes.
 const MOST_OFFERS: usize = 4096;
@@ -38,6 +39,15 @@ impl Convolutions {
             gemm_library: Mutex::default(),
             offers: Mutex::default(),
         }
+    }
+
+    pub fn decision(&self) -> Decision {
+        let (is_set, choice) = match &self.policy.0 {
+            Kind::Auto => (false, "auto".to_owned()),
+            Kind::Only(algorithm) => (true, algorithm.to_string()),
+            Kind::Rules(_) => (true, "rules".to_owned()),
+        };
+        Decision::unless_set(is_set, "convolution", choice, "each layer gets its own algorithm, with no search")
     }
 
     /// Stops offering a solution that failed, most likely because its kernel does not compile.
