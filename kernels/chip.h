@@ -95,13 +95,20 @@ DEVICE float shuffle(float value, int from) { return __shfl_sync(~0u, value, fro
 DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 // Reads memory that no thread writes, here and not later: the compiler would sink a plain prefetch to its first use.
-DEVICE Words<4> load_now(const Words<4>* from, bool wanted = true) {
-  Words<4> to = {};
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4]; }"
-               : "+r"(to.at[0]), "+r"(to.at[1]), "+r"(to.at[2]), "+r"(to.at[3]) : "l"(from), "r"(int(wanted)));
+DEVICE Words<4> load_now(const Words<4>* from) {
+  Words<4> to;
+  asm volatile("ld.global.nc.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3]) : "l"(from));
   return to;
 }
 template <int N> DEVICE Words<N> load_now(const Words<N>* from) { return *from; }
+// The same, or zeros, for data that comes from memory and whose neighbours in the cache line are wanted next.
+DEVICE Words<4> load_input(const Words<4>* from, bool wanted) {
+  Words<4> to = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4]; }"
+               : "+r"(to.at[0]), "+r"(to.at[1]), "+r"(to.at[2]), "+r"(to.at[3]) : "l"(from), "r"(int(wanted)));
+  return to;
+}
 DEVICE void keep_order() {}
 
 DEVICE float fast_exp2(float x) {
@@ -129,8 +136,9 @@ DEVICE u32 round_to_f16(float value) {
 DEVICE int wave() { return __builtin_amdgcn_readfirstlane(int(threadIdx.x / WAVE)); }
 DEVICE float shuffle(float value, int from) { return __shfl(value, from); }
 DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask); }
-template <int N> DEVICE Words<N> load_now(const Words<N>* from, bool wanted = true) {
-  Words<N> to = {};
+template <int N> DEVICE Words<N> load_now(const Words<N>* from) { return *from; }
+DEVICE Words<4> load_input(const Words<4>* from, bool wanted) {
+  Words<4> to = {};
   if (wanted) to = *from;
   return to;
 }

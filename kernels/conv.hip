@@ -12,67 +12,99 @@
 //   With AHEAD it is read a step ahead, for chips that hold too few waves to hide the wait.
 #include "product.h"
 
-constexpr int BLOCK_HEIGHT = WAVES_DOWN * ROWS;
-constexpr int PATCH_WIDTH = TILE_ROWS + KERNEL - 1, PATCH_PIXELS = PATCH_WIDTH * (BLOCK_HEIGHT + KERNEL - 1);
+constexpr int BLOCK_HEIGHT = WAVES_DOWN * ROWS, WAVE_ROWS = ROWS + KERNEL - 1;
+constexpr int PATCH_WIDTH = TILE_ROWS + KERNEL - 1, PATCH_HEIGHT = BLOCK_HEIGHT + KERNEL - 1;
+constexpr int PATCH_PITCH = PATCH_WIDTH * CHUNK_PITCH;
 
-// Four threads stage a pixel, a piece each. The next patch arrives in KERNEL parts, one under each column of taps.
-constexpr int PASS_PIXELS = THREADS / 4, PASSES = (PATCH_PIXELS + PASS_PIXELS - 1) / PASS_PIXELS;
+// Four threads stage a pixel, a piece each. A pass takes 16 pixels of each of a few rows, so that its addresses are a
+// constant step from the last one's. One more pass takes the columns on the right.
+constexpr int PASS_ROWS = THREADS / 4 / TILE_ROWS, EDGE_PASS = (PATCH_HEIGHT + PASS_ROWS - 1) / PASS_ROWS;
+constexpr int PASSES = EDGE_PASS + 1;
+static_assert(PATCH_HEIGHT * (KERNEL - 1) <= THREADS / 4, "one pass holds the columns on the right");
+
+// The next patch arrives in KERNEL parts, one under each column of taps.
 constexpr int PART_PASSES = (PASSES + KERNEL - 1) / KERNEL;
 
 // The matrix units take a chunk in one or two steps. FMA takes sixteen, too many to unroll.
 constexpr int STEP_UNROLL = CHUNK_STEPS <= 2 ? CHUNK_STEPS : 1 + AHEAD;
 
-// Moves one thread's pieces of the input patch to LDS.
+// Loads complete in order, so a wait for the filter is also a wait for whatever was asked for before it. Where steps are
+// short and few waves hide that, a step starts its loads, the patch's included, once it has had all of its own taps.
+constexpr bool INTERLEAVED = AHEAD && CHUNK_STEPS <= 2;
+constexpr int EARLY_ROWS = INTERLEAVED ? KERNEL : 0;
+
+// Moves one thread's pieces of the input patch to LDS, a chunk of channels at a time.
 struct Stager {
-  const T* corner;
-  const float* affine;
-  int channels, channel;
-  int offsets[PASSES];  // from the corner; negative in the padding
+  const T* first;
+  int down, edge;  // from the first piece to that of the next pass, and of the edge pass
+  int channels_left;
+  u32 inside;  // a bit for each pass whose piece is no padding
+
+  DEVICE int pixel() { return threadIdx.x / 4; }
+  DEVICE int channel() { return threadIdx.x % 4 * PIECE; }
+  DEVICE int y(int pass) { return pass < EDGE_PASS ? pass * PASS_ROWS + pixel() / TILE_ROWS : pixel() / (KERNEL - 1); }
+  DEVICE int x(int pass) { return pass < EDGE_PASS ? pixel() % TILE_ROWS : TILE_ROWS + pixel() % (KERNEL - 1); }
 
   METHOD Stager(const ProductArgs& args, const Share& share, int block_y, int block_x) {
     const int top = block_y - args.pad_top + share.phase_y, left = block_x - args.pad_left + share.phase_x;
     const Strides& strides = args.input_strides;
-    corner = args.input + share.image * strides.image + top * strides.y + left * strides.x;
-    affine = args.affine + i64(share.image) * 2 * args.channels;
-    channels = args.channels;
-    channel = threadIdx.x % 4 * PIECE;
+    first = args.input + share.image * strides.image + (top + y(0)) * strides.y + (left + x(0)) * strides.x + channel();
+    down = PASS_ROWS * int(strides.y);
+    edge = (y(EDGE_PASS) - y(0)) * int(strides.y) + (x(EDGE_PASS) - x(0)) * int(strides.x);
+    channels_left = args.channels - channel();
+    inside = 0;
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
-      const int y = pixel(pass) / PATCH_WIDTH, x = pixel(pass) % PATCH_WIDTH;
-      const bool inside = pixel(pass) < PATCH_PIXELS && u32(top + y) < u32(args.height) && u32(left + x) < u32(args.width);
-      offsets[pass] = inside ? y * int(strides.y) + x * int(strides.x) : -1;
+      const bool in_image = (u32(top + y(pass)) < u32(args.height)) & (u32(left + x(pass)) < u32(args.width));
+      inside |= u32(in_image & (y(pass) < PATCH_HEIGHT) & (channels_left > 0)) << pass;
     }
   }
 
-  DEVICE int pixel(int pass) { return pass * PASS_PIXELS + threadIdx.x / 4; }
-
-  METHOD bool has(int pass) const { return offsets[pass] >= 0 && channel < channels; }
+  METHOD void advance() {
+    first += CHUNK;
+    channels_left -= CHUNK;
+    if (channels_left <= 0) inside = 0;
+  }
 
   template <int N> METHOD void fetch(Piece (&pieces)[N], int first_pass) const {
     UNROLL for (int i = 0; i < N; i++) {
       const int pass = first_pass + i;
-      if (pass < PASSES) pieces[i] = load_now(reinterpret_cast<const Piece*>(corner + channel + offsets[pass]), has(pass));
+      pieces[i] = load_input(reinterpret_cast<const Piece*>(first + (pass < EDGE_PASS ? pass * down : edge)), inside >> pass & 1);
     }
   }
 
   // Padding stays zero: it comes after the norm and the activation.
-  template <int N> METHOD void deposit(const Piece (&pieces)[N], int first_pass, T* patch) const {
+  template <int N>
+  METHOD void deposit(const Piece (&pieces)[N], int first_pass, const float* scales, const float* shifts, T* patch) const {
     PieceAffine norm;
     if (NORM >= 0) {
-      const float* from = affine + min(channel, channels - PIECE);
-      load_values(from, norm.scale);
-      load_values(from + channels, norm.shift);
+      load_values(scales, norm.scale);
+      load_values(shifts, norm.shift);
     }
     UNROLL for (int i = 0; i < N; i++) {
       const int pass = first_pass + i;
-      if (pass >= PASSES) continue;
       Piece piece = pieces[i];
       if (NORM >= 0) {
         const Piece normed = norm.apply(piece, NORM);
-        UNROLL for (int w = 0; w < 4; w++) piece.at[w] = has(pass) ? normed.at[w] : 0;
+        UNROLL for (int w = 0; w < 4; w++) piece.at[w] = inside >> pass & 1 ? normed.at[w] : 0;
       }
-      if ((pass + 1) * PASS_PIXELS <= PATCH_PIXELS || pixel(pass) < PATCH_PIXELS)
-        store_as(patch + pixel(pass) * CHUNK_PITCH + threadIdx.x % 4 * PIECE, piece);
+      if (pass < PASSES && y(pass) < PATCH_HEIGHT)
+        store_as(patch + y(pass) * PATCH_PITCH + x(pass) * CHUNK_PITCH + channel(), piece);
     }
+  }
+};
+
+// Brings the norm's scales and shifts to LDS a chunk before the patch needs them. A thread carries one number.
+struct Factors {
+  const float* all;
+  int channels;
+  float held;
+
+  METHOD void fetch(int chunk) {
+    if (NORM >= 0) held = all[threadIdx.x / CHUNK % 2 * channels + min(chunk * CHUNK + int(threadIdx.x % CHUNK), channels - 1)];
+  }
+
+  METHOD void deposit(float* to) const {
+    if (NORM >= 0 && threadIdx.x < 2 * CHUNK) to[threadIdx.x] = held;
   }
 };
 
@@ -85,33 +117,40 @@ struct Taps {
   }
 };
 
-DEVICE void multiply_taps(WaveSums& sums, const T* patch, const Taps& taps) {
-  UNROLL for (int y = 0; y < ROWS + KERNEL - 1; y++) {
-    const Left row = load_left(patch + y * PATCH_WIDTH * CHUNK_PITCH, CHUNK_PITCH);
+template <int FIRST, int END> DEVICE void multiply_rows(WaveSums& sums, const T* rows, const Taps& taps) {
+  UNROLL for (int y = FIRST; y < END; y++) {
+    const Left row = load_left(rows + y * PATCH_PITCH, CHUNK_PITCH);
     UNROLL for (int dy = KERNEL - 1; dy >= 0; dy--)
       if (y - dy >= 0 && y - dy < ROWS) multiply(sums[y - dy][0], row, taps.at[dy]);
   }
+  if (FIRST < END) keep_order();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) conv(const ProductArgs args) {
-  alignas(16) __shared__ T patches[2][PATCH_PIXELS * CHUNK_PITCH];
+  alignas(16) __shared__ T patches[2][PATCH_HEIGHT * PATCH_PITCH];
+  alignas(16) __shared__ float affines[2][2 * CHUNK];
 
   const Share share(args);
   const int blocks_across = (args.out_width + TILE_ROWS - 1) / TILE_ROWS;
   const int block_y = share.row_block / blocks_across * BLOCK_HEIGHT, block_x = share.row_block % blocks_across * TILE_ROWS;
 
   Stager stager(args, share, block_y, block_x);
+  Factors factors = {args.affine + i64(share.image) * 2 * args.channels, args.channels};
   const T* filter = share.filter(args, 0);
   Taps taps;
   {
     Piece pieces[PASSES];
     stager.fetch(pieces, 0);
+    factors.fetch(1);
     if (AHEAD) taps.load(filter);
-    stager.deposit(pieces, 0, patches[0]);
+    const float* scales = factors.all + min(Stager::channel(), args.channels - PIECE);
+    stager.deposit(pieces, 0, scales, scales + args.channels, patches[0]);
+    factors.deposit(affines[1]);
   }
   Piece part[PART_PASSES];
-  stager.channel += CHUNK;
+  stager.advance();
   stager.fetch(part, 0);
+  factors.fetch(2);
   WaveSums sums;
   start_from_bias(sums, args, share);
 
@@ -119,27 +158,37 @@ extern "C" __global__ void __launch_bounds__(THREADS) conv(const ProductArgs arg
   _Pragma("unroll 1") do {
     __syncthreads();
     const bool more = chunk + 1 < share.chunks;
-    const T* patch = patches[chunk % 2] + share.wave_down * ROWS * PATCH_WIDTH * CHUNK_PITCH;
-    const T* next_filter = filter + (more ? KERNEL * KERNEL * CHUNK_STEPS * RIGHT_SIZE : 0);
-    UNROLL for (int dx = 0; dx < KERNEL; dx++) {
+    const int now = chunk % 2, next = 1 - now;
+    _Pragma("unroll 1") for (int dx = 0; dx < KERNEL; dx++) {
+      const bool last_column = dx == KERNEL - 1;
+      const auto stage_part = [&]() {
+        UNROLL for (int i = 0; i < ROWS; i++) settle(sums[i][0]);
+        if (!more) return;
+        const float* scales = affines[next] + Stager::channel();
+        stager.deposit(part, dx * PART_PASSES, scales, scales + CHUNK, patches[next]);
+        if (last_column) {
+          stager.advance();
+          factors.deposit(affines[now]);
+          factors.fetch(chunk + 3);
+        }
+        stager.fetch(part, last_column ? 0 : (dx + 1) * PART_PASSES);
+      };
 #pragma unroll STEP_UNROLL
       for (int step = 0; step < CHUNK_STEPS; step++) {
-        const int index = dx * CHUNK_STEPS + step;
-        Taps next;
-        if (AHEAD) next.load(index + 1 < KERNEL * CHUNK_STEPS ? filter + (index + 1) * RIGHT_SIZE : next_filter);
-        else taps.load(filter + index * RIGHT_SIZE);
-        multiply_taps(sums, patch + dx * CHUNK_PITCH + step * DEPTH, taps);
-        if (AHEAD) taps = next;
-        keep_order();
+        const bool last_step = step == CHUNK_STEPS - 1;
+        const T* rows = patches[now] + share.wave_down * ROWS * PATCH_PITCH + dx * CHUNK_PITCH + step * DEPTH;
+        if (!AHEAD) taps.load(filter);
+        // The chunk's other rows of taps lie between its first row and the next chunk's.
+        filter += !(last_column && last_step) ? RIGHT_SIZE : more ? ((KERNEL - 1) * KERNEL * CHUNK_STEPS + 1) * RIGHT_SIZE : 0;
+        multiply_rows<0, EARLY_ROWS>(sums, rows, taps);
+        Taps next_taps;
+        if (AHEAD) next_taps.load(filter);
+        if (INTERLEAVED && last_step) stage_part();
+        multiply_rows<EARLY_ROWS, WAVE_ROWS>(sums, rows, taps);
+        if (AHEAD) taps = next_taps;
       }
-      UNROLL for (int i = 0; i < ROWS; i++) settle(sums[i][0]);
-      if (more) {
-        stager.deposit(part, dx * PART_PASSES, patches[(chunk + 1) % 2]);
-        if (dx + 1 == KERNEL) stager.channel += CHUNK;
-        stager.fetch(part, (dx + 1) % KERNEL * PART_PASSES);
-      }
+      if (!INTERLEAVED) stage_part();
     }
-    filter = next_filter;
   } while (++chunk < share.chunks);
 
   Pixels pixels = {block_y + share.wave_down * ROWS, block_x + lane_row(0)};

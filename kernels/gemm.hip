@@ -42,7 +42,7 @@ struct Gatherer {
       const T* pixel = image + y * args.input_strides.y + x * args.input_strides.x;
       pieces[pass] = {};
       if (ALIGNED) {
-        pieces[pass] = load_now(reinterpret_cast<const Piece*>(pixel + channel), inside[pass]);
+        pieces[pass] = load_input(reinterpret_cast<const Piece*>(pixel + channel), inside[pass]);
       } else if (inside[pass]) {
         float values[PIECE];
         UNROLL for (int e = 0; e < PIECE; e++)

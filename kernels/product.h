@@ -131,8 +131,9 @@ DEVICE void write_moments(const Runs& runs, const Pixels& pixels, int column, co
   UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) count += pixels.at[p].inside ? 4.f : 0.f;
   count = sum_across<ROW_LANE_BITS>(count);
   UNROLL for (int first = 0; first < RUN; first += 4) {
-    // The wave's first pixel is inside the image if any is.
-    const float pivot = shuffle(runs[0][first], lane() & COLUMN_LANE_BITS);
+    // The wave's first pixel is inside the image if any is. A mean large enough to need a pivot costs a 16-bit type
+    // far more in its own rounding.
+    const float pivot = DTYPE == F32 ? shuffle(runs[0][first], lane() & COLUMN_LANE_BITS) : 0.f;
     float sum = 0.f, squares = 0.f;
     UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
       float pixel_sum = 0.f, pixel_squares = 0.f;

@@ -30,6 +30,7 @@ impl Tiles {
         let most_rows = match unit {
             // Widening 16-bit operands by hand takes the registers of half the sums.
             Fma if dtype != DType::F32 && chip.wave_size() == 32 => 4,
+            Fma if chip.wave_size() == 32 && chip.vendor() == Vendor::Amd => 6,
             Fma | FmaDot2 | WmmaRdna3 | WmmaRdna4 | Mfma | Mma => 8,
         };
         // Waves that have no channels of their own take rows. Two patches 12 rows high fill most of NVIDIA's 48 KiB.
