@@ -133,6 +133,17 @@ fn coordinates_gather_and_scatter_slices() {
 }
 
 #[test]
+fn more_updates_than_are_sorted_at_once_keep_their_order() {
+    const COUNT: i32 = (1 << 18) + 2;
+    let device = support::device();
+    let values = device.arange(0, COUNT, 1, DType::I32).unwrap();
+    let bins = device.binary(roctane::Binary::Fmod, &values, 4).unwrap();
+    let latest = device.zeros(&[4], DType::I32).unwrap();
+    device.index_update(Update::Set, &latest, 0, &bins, &values).unwrap();
+    assert_eq!(latest.to_vec::<i32>().unwrap(), [COUNT - 2, COUNT - 1, COUNT - 4, COUNT - 3]);
+}
+
+#[test]
 fn an_index_out_of_range_touches_nothing_and_is_reported_once() {
     let device = support::device();
     let memory = device.arange(1, 10, 1, DType::F32).unwrap();

@@ -1,6 +1,6 @@
 //! Views, copies and broadcasts.
 
-use roctane::{Binary, DType, Unary};
+use roctane::{Binary, DType, Fold, Unary, Update};
 
 use super::arrays::{Array, Case, SIGNED, cases, with};
 
@@ -93,6 +93,40 @@ fn a_long_ragged_tensor_is_updated_cast_and_flipped_to_its_end() {
     assert!(rising.into_iter().eq((-140_004..=0).step_by(2)));
 }
 
+/// On a real GPU the tensor passes 2^32 elements, if there is room.
+#[test]
+fn the_last_element_of_a_huge_tensor_is_reached() {
+    let device = Case::new().device;
+    let roomy = !crate::support::is_simulated() && device.chip().memory_bytes() > 12 << 30;
+    let count = if roomy { 1 << 32 } else { 1 << 17 } + 3;
+    let x = device.zeros(&[count], DType::U8).unwrap();
+    let last = device.tensor_from_slice(&[count as u64 - 1], &[1]).unwrap();
+    device.scatter(Update::Set, &x, 0, &last, &device.full(&[], 4, DType::U8).unwrap()).unwrap();
+    device.binary_into(Binary::Add, &x, 1, &x).unwrap();
+    assert_eq!(device.argmax(&x, 0, DType::U64).unwrap().to_vec::<u64>().unwrap(), [count as u64 - 1]);
+    assert_eq!(device.reduce(Fold::Sum, &x, &[0]).unwrap().to_vec::<u8>().unwrap(), [7]);
+    let totals = device.cumulative(Fold::Sum, &x, 0).unwrap();
+    assert_eq!(device.gather(&totals, 0, &last).unwrap().to_vec::<u8>().unwrap(), [7]);
+}
+
+#[test]
+fn the_layouts_of_a_network_take_the_wide_and_the_tiled_kernels() {
+    let machine = crate::support::machine(&["gfx1100"]);
+    let device = crate::support::device_on(&machine);
+    let first = device.ones(&[1, 64, 16, 16], DType::BF16).unwrap();
+    let last = first.reshape(&[1, 16, 16, 64]).unwrap().permute(&[0, 3, 1, 2]).unwrap();
+    let bias = device.ones(&[64, 1, 1], DType::BF16).unwrap();
+    for images in [&first, &last] {
+        device.binary(Binary::Add, images, &bias).unwrap();
+        device.binary(Binary::Mul, images, &first).unwrap();
+        device.cast(images, DType::F32).unwrap();
+        device.mean(images, &[2, 3]).unwrap();
+    }
+    device.synchronize().unwrap();
+    let kernels = ["elementwise_wide", "elementwise", "transpose", "reduce_along", "reduce_across", "reduce"];
+    assert_eq!(kernels.map(|name| machine.counts().kernel(name).launches), [6, 0, 1, 1, 1, 0]);
+}
+
 #[test]
 fn channels_last_survives_a_bias_on_either_side_and_a_cast() {
     let device = Case::new().device;
@@ -138,7 +172,7 @@ fn empty_tensors_pass_through() {
         device.cast(&x, DType::I64),
         device.flip(&x, &[0, 1]),
         device.softmax(&x, 1),
-        device.cumulative(roctane::Fold::Sum, &x, 1),
+        device.cumulative(Fold::Sum, &x, 1),
     ] {
         assert_eq!(result.unwrap().shape(), [3, 0, 2]);
     }
