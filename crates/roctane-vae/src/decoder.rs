@@ -61,10 +61,12 @@ impl Decoder {
         self.on_device(latent, range, Some(&mut progress))
     }
 
-    /// What [`decode`](Self::decode) would report for a latent of `shape` with the memory that is available now, or
-    /// [`Error::NoRoom`](crate::Error::NoRoom). It allocates nothing and decodes nothing.
-    pub fn plan(&self, shape: [usize; 4]) -> Result<Report> {
-        self.engine.predict([shape, self.model.decoded_shape_of(shape)?])
+    /// What [`decode`](Self::decode) would report for a latent of `shape`, or [`Error::NoRoom`](crate::Error::NoRoom).
+    /// It allocates nothing and decodes nothing.
+    ///
+    /// It plans for the memory that is available now or, given a `budget`, for an idle device with that budget.
+    pub fn plan(&self, shape: [usize; 4], budget: Option<usize>) -> Result<Report> {
+        self.engine.predict([shape, self.model.decoded_shape_of(shape)?], budget)
     }
 
     fn on_host(&self, latent: &Latent, progress: Option<Callback>) -> Result<(Image, Report)> {

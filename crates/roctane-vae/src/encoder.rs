@@ -59,8 +59,8 @@ impl Encoder {
     }
 
     /// As [`Decoder::plan`](crate::Decoder::plan), for an image of `shape`.
-    pub fn plan(&self, shape: [usize; 4]) -> Result<Report> {
-        self.engine.predict(self.shapes(shape)?)
+    pub fn plan(&self, shape: [usize; 4], budget: Option<usize>) -> Result<Report> {
+        self.engine.predict(self.shapes(shape)?, budget)
     }
 
     /// The image's shape once it is cropped, and the latent's.

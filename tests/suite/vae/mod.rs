@@ -2,14 +2,20 @@
 
 mod decoding;
 mod encoding;
+mod faults;
+mod full_size;
+mod memory;
+mod precision;
+mod tensors;
+mod tiling;
 
 use std::path::Path;
 
 use roctane::{DType, Device};
-use roctane_vae::{Decoder, Encoder, Image, Latent, LatentRange, Model, Options, Precision};
+use roctane_vae::{Decoder, Encoder, Error, Image, Latent, LatentRange, Model, Options, Precision};
 use serde_json::Value;
 
-use crate::support::{self, relative_error};
+use crate::support::{self, Seeded, relative_error};
 
 fn tolerance(dtype: DType) -> f64 {
     match dtype {
@@ -23,6 +29,35 @@ fn tolerance(dtype: DType) -> f64 {
 fn assert_within(actual: &[f32], expected: &[f32], dtype: DType) {
     let error = relative_error(actual, expected);
     assert!(error <= tolerance(dtype), "the error is {error:.2e} in {dtype}");
+}
+
+fn budgeted(bytes: usize) -> Device {
+    Device::open(support::options().memory_budget(bytes)).unwrap()
+}
+
+fn decoder(device: &Device, model: &Model, precision: Precision) -> Decoder {
+    Decoder::load(device, model, Options::new().precision(precision)).unwrap()
+}
+
+fn encoder(device: &Device, model: &Model, precision: Precision) -> Encoder {
+    Encoder::load(device, model, Options::new().precision(precision)).unwrap()
+}
+
+fn model(name: &str) -> Model {
+    Model::open(support::data(name)).unwrap()
+}
+
+fn seeded_latent(shape: [usize; 4]) -> Latent {
+    Latent::new(Seeded::new(7).values(shape.iter().product()), shape, LatentRange::Vae).unwrap()
+}
+
+/// The least budget that an error asks for.
+#[track_caller]
+fn least_budget<T: std::fmt::Debug>(refusal: roctane_vae::Result<T>) -> usize {
+    match refusal {
+        Err(Error::NoRoom { least, .. }) => least,
+        other => panic!("expected a lack of room, but got {other:?}"),
+    }
 }
 
 /// The entry of a list of cases.
@@ -56,6 +91,8 @@ impl Case {
 
     pub fn decoder(&self, device: &Device, precision: Precision) -> Decoder {
         Decoder::load(device, &self.model, Options::new().precision(precision)).unwrap()
+    fn decoder(&self, device: &Device, precision: Precision) -> Decoder {
+        decoder(device, &self.model, precision)
     }
 
     /// Decodes, and checks the image.
@@ -88,6 +125,8 @@ impl EncodeCase {
 
     pub fn encoder(&self, device: &Device, precision: Precision) -> Encoder {
         Encoder::load(device, &self.model, Options::new().precision(precision)).unwrap()
+    fn encoder(&self, device: &Device, precision: Precision) -> Encoder {
+        encoder(device, &self.model, precision)
     }
 
     /// Encodes, and checks the latent.

@@ -7,7 +7,7 @@ use roctane::{ByteSize, Device, DeviceOptions};
 use roctane_vae::{Decoder, Encoder, Image, Latent, LatentRange, Model, Report};
 use serde_json::{Value, json};
 
-use super::seeded;
+use super::seeded::{self, Direction};
 use super::timing::{median, timed};
 use crate::args::{self, Compute, Size};
 use crate::summary::report_json;
@@ -33,13 +33,6 @@ pub struct Args {
 
     #[command(flatten)]
     compute: Compute,
-}
-
-/// Which half of the VAE is timed.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Direction {
-    Decode,
-    Encode,
 }
 
 enum Half {

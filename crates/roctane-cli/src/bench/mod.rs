@@ -10,7 +10,7 @@ mod transfer;
 use clap::{Parser, Subcommand};
 use roctane::DeviceOptions;
 
-use self::decode::Direction;
+use self::seeded::Direction;
 use crate::Result;
 
 #[derive(clap::Args)]

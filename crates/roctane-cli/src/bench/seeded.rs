@@ -1,15 +1,21 @@
 //! Stable Diffusion's VAE at full size, with seeded weights: a benchmark needs no download.
 
+use std::error::Error;
+
 use roctane::{WeightFile, f16};
 use roctane_vae::Model;
-use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-
-use super::decode::Direction;
-use crate::Result;
+use safetensors::{Dtype, SafeTensorError};
 
 const LATENT_CHANNELS: usize = 4;
 const WIDTHS: [usize; 4] = [512, 512, 256, 128];
+
+/// Which half of the VAE is wanted.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    Decode,
+    Encode,
+}
 
 /// Values spread evenly between `-bound` and `bound`, from the top bits of a linear congruential generator.
 pub fn uniform(seed: u64, bound: f32) -> impl Iterator<Item = f32> {
@@ -20,12 +26,11 @@ pub fn uniform(seed: u64, bound: f32) -> impl Iterator<Item = f32> {
     })
 }
 
-/// Only the half that is needed.
-pub fn stable_diffusion(direction: Direction) -> Result<Model> {
+pub fn stable_diffusion(direction: Direction) -> Result<Model, Box<dyn Error>> {
     let tensors = if direction == Direction::Decode { decoder().0 } else { encoder().0 };
     let views =
         tensors.iter().map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F16, shape.clone(), bytes)?)));
-    let bytes = safetensors::serialize(views.collect::<Result<Vec<_>>>()?, None)?;
+    let bytes = safetensors::serialize(views.collect::<Result<Vec<_>, SafeTensorError>>()?, None)?;
     Ok(Model::from_weights(WeightFile::from_memory("the seeded VAE", bytes)?, None)?)
 }
 

@@ -2,16 +2,25 @@
 
 use roctane::Plan;
 
-use crate::Result;
 use crate::tiling::{Problem, Schedule};
+use crate::{Error, Result};
 
 /// More images go through together only to save more than this share of the time, since each costs its memory.
 const WORTHWHILE: f64 = 0.03;
 /// How far past the room an estimate may be, for its schedule still to be rehearsed.
 const DOUBT: f64 = 1.25;
-/// For each attempt at tiles: the model's slack, and the share of the room that it is given.
-const ATTEMPTS: [(f64, f64); 7] =
-    [(1.15, 1.0), (1.5, 1.0), (2.2, 0.97), (2.2, 0.85), (2.2, 0.7), (2.2, 0.5), (2.2, 0.25)];
+const MOST_SLACK: f64 = 2.2;
+/// For each attempt at tiles: the model's slack, and the share of the room that it is given. The last ones leave room
+/// for a convolution algorithm's workspace, of which the model knows nothing.
+const ATTEMPTS: [(f64, f64); 7] = [
+    (1.15, 1.0),
+    (1.5, 1.0),
+    (MOST_SLACK, 0.97),
+    (MOST_SLACK, 0.85),
+    (MOST_SLACK, 0.7),
+    (MOST_SLACK, 0.5),
+    (MOST_SLACK, 0.25),
+];
 
 /// A schedule and its rehearsal.
 pub(super) struct Fit {
@@ -43,9 +52,19 @@ pub(super) fn fit(
         }
         refused = Some(schedule);
     }
-    // This one does not depend on the room, so the figure that an error gives for it is one that will work.
-    let schedule = problem.fastest(problem.least_room()).unwrap_or_else(|| problem.whole());
-    Ok(Fit { plan: rehearse(&schedule)?, schedule, is_best: false })
+    smallest(problem, rehearse)
+}
+
+/// It does not depend on the room, so the figure that an error gives for it is one that will work.
+fn smallest(problem: &Problem, mut rehearse: impl FnMut(&Schedule) -> Result<Plan>) -> Result<Fit> {
+    let mut fit = |schedule| Ok::<_, Error>(Fit { plan: rehearse(&schedule)?, schedule, is_best: false });
+    let (whole, cautious) = (problem.whole(), Problem { slack: MOST_SLACK, ..problem.clone() });
+    let Some(finest) = cautious.fastest(cautious.least_room()) else { return fit(whole) };
+    let finest = fit(finest)?;
+    if whole.bytes() > finest.plan.peak_bytes() as f64 * DOUBT {
+        return Ok(finest);
+    }
+    Ok(std::cmp::min_by_key(fit(whole)?, finest, |fit| fit.plan.peak_bytes()))
 }
 
 /// The untiled schedules, from the best number of images together down to one.

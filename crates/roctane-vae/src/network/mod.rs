@@ -10,7 +10,7 @@ mod steps;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use roctane::{Available, DType, Device, MemoryLimit, Tensor};
+use roctane::{ALIGNMENT, Available, DType, Device, MemoryLimit, Tensor};
 
 use self::ends::{Ends, Port};
 use self::fit::Fit;
@@ -115,19 +115,21 @@ impl Engine {
     }
 
     /// What a run on the host would report, from a rehearsal alone.
-    pub fn predict(&self, shapes: [[usize; 4]; 2]) -> Result<Report> {
+    pub fn predict(&self, shapes: [[usize; 4]; 2], budget: Option<usize>) -> Result<Report> {
         if shapes[0].contains(&0) {
             return Err(Error::Input(format!("the shape {:?} has an empty axis", shapes[0])));
         }
         formats::value_count(&shapes[0]).map_err(Error::Input)?;
-        let (parameters, available) = (self.parameters()?, self.device.available()?);
-        let ends = &mut Ends::Host { input: &[], output: &mut [] };
-        let fit = self.fit(&parameters, ends, shapes, available.bytes)?;
-        let reserved = self.device.memory().in_use + fit.plan.peak_bytes();
-        if fit.plan.peak_bytes() > available.bytes {
-            return Err(self.no_room(&fit, available.bytes, available.limit));
+        let (parameters, mut available, mut held) = (self.parameters()?, self.device.available()?, 0);
+        match budget {
+            Some(budget) => (available.bytes, available.limit) = (budget, MemoryLimit::Budget),
+            None => held = self.held(available),
         }
-        self.report(&fit, parameters.dtype, available, reserved)
+        let fit = self.fit(&parameters, &mut Ends::Host { input: &[], output: &mut [] }, shapes, available.bytes)?;
+        if fit.plan.peak_bytes() > available.bytes {
+            return Err(no_room(&fit, held, available.bytes, available.limit));
+        }
+        self.report(&fit, parameters.dtype, available, held + fit.plan.peak_bytes())
     }
 
     fn is_finite(&self, tensor: &Tensor) -> Result<bool> {
@@ -179,7 +181,7 @@ impl Engine {
             });
             match outcome {
                 Err(Error::Runtime(roctane::Error::OutOfMemory { available: left, limit, .. })) if peak > room => {
-                    return Err(self.no_room(&fit, left.min(available.bytes), limit));
+                    return Err(no_room(&fit, self.held(available), left.min(available.bytes), limit));
                 }
                 Err(Error::Runtime(error)) if error.is_out_of_memory() => {
                     tracing::warn!("{error}; trying a smaller plan");
@@ -236,23 +238,20 @@ impl Engine {
         Ok(fit)
     }
 
-    /// What the device holds besides the plan counts against a budget too.
-    fn no_room(&self, smallest: &Fit, left: usize, limit: MemoryLimit) -> Error {
+    /// The working memory that other tensors keep from a plan.
+    fn held(&self, available: Available) -> usize {
         let memory = self.device.memory();
-        let held = match memory.budget {
-            Some(budget) if limit == MemoryLimit::Budget => {
-                self.device.available().map_or(memory.in_use, |room| budget.saturating_sub(room.bytes))
-            }
-            _ => memory.in_use,
-        };
-        let held = held / roctane::ALIGNMENT * roctane::ALIGNMENT;
-        let available = memory.budget.filter(|_| limit == MemoryLimit::Budget).unwrap_or(held + left);
-        Error::NoRoom { least: held + smallest.plan.peak_bytes(), available, limit }
+        let unavailable = |budget: usize| budget.saturating_sub(available.bytes) / ALIGNMENT * ALIGNMENT;
+        memory.budget.map_or(memory.in_use, unavailable)
     }
 
     fn report(&self, fit: &Fit, dtype: DType, available: Available, peak_bytes: usize) -> Result<Report> {
         Ok(Report::new(&fit.plan, fit.schedule.tiles(), dtype, self.device.matrix_path(dtype)?, available, peak_bytes))
     }
+}
+
+fn no_room(smallest: &Fit, held: usize, left: usize, limit: MemoryLimit) -> Error {
+    Error::NoRoom { least: held.saturating_add(smallest.plan.peak_bytes()), available: held + left, limit }
 }
 
 /// The shape of a caller's tensor, which messages call `what`.

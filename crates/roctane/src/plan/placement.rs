@@ -30,32 +30,78 @@ impl Place {
     }
 }
 
-/// Returns each request's place and each slab's size. The largest go first, each into the lowest gap that holds it.
-pub(super) fn place(requests: &[Request]) -> (Vec<Place>, Vec<usize>) {
+/// Each request's place, and each slab's size.
+type Layout = (Vec<Place>, Vec<usize>);
+
+/// Lays the largest out first, each in the lowest gap that holds it.
+///
+/// That can strand a buffer that lives long in the middle, with two gaps that are too small for what comes and goes
+/// around it. Then a second layout is tried, which keeps such buffers at the two ends.
+pub(super) fn place(requests: &[Request]) -> Layout {
+    let total = |(_, slabs): &Layout| slabs.iter().fold(0_usize, |sum, &slab| sum.saturating_add(slab));
+    let by_size = lay_out(requests, |request| request.bytes as u128, None);
+    let least = most_alive(requests);
+    if least > SLAB_LIMIT || total(&by_size) <= least + least / 64 {
+        return by_size;
+    }
+    let area = |request: &Request| request.bytes as u128 * (1 + request.neighbours.len() as u128);
+    std::cmp::min_by_key(by_size, lay_out(requests, area, Some(least)), total)
+}
+
+/// The bytes that no layout can go below.
+fn most_alive(requests: &[Request]) -> usize {
+    let at_birth = |(index, request): (usize, &Request)| {
+        let alive = request.neighbours.iter().copied().filter(|&other| other < index).chain([index]);
+        alive.fold(0_usize, |sum, other| sum.saturating_add(requests[other].bytes.next_multiple_of(ALIGNMENT)))
+    };
+    requests.iter().enumerate().map(at_birth).max().unwrap_or(0)
+}
+
+/// Places the requests by falling `rank`. With a `top`, each goes as near as it can to that or to the bottom.
+fn lay_out(requests: &[Request], rank: impl Fn(&Request) -> u128, top: Option<usize>) -> Layout {
     let mut order: Vec<usize> = (0..requests.len()).collect();
-    order.sort_by_key(|&index| std::cmp::Reverse(requests[index].bytes));
+    order.sort_by_key(|&index| std::cmp::Reverse(rank(&requests[index])));
     let mut places: Vec<Option<Place>> = vec![None; requests.len()];
-    let mut slabs: Vec<usize> = Vec::new();
+    let (mut slabs, mut taken) = (Vec::new(), Vec::new());
     for index in order {
-        let mut taken: Vec<Place> = requests[index].neighbours.iter().filter_map(|&other| places[other]).collect();
-        taken.sort_by_key(|place| (place.slab, place.offset));
-        let mut place = Place { slab: 0, offset: 0, bytes: requests[index].bytes };
-        loop {
-            for &other in &taken {
-                if place.meets(other) {
-                    place.offset = other.end();
-                }
-            }
-            if slabs.get(place.slab).is_none_or(|&size| place.end() <= size.max(SLAB_LIMIT)) {
-                break;
-            }
-            (place.slab, place.offset) = (place.slab + 1, 0);
-        }
+        taken.clear();
+        taken.extend(requests[index].neighbours.iter().filter_map(|&other| places[other]));
+        taken.sort_unstable_by_key(|place| (place.slab, place.offset));
+        let low = lowest(requests[index].bytes, &taken, &slabs);
+        let high = top.and_then(|top| highest(low.bytes, &taken, top).filter(|high| top - high.end() < low.offset));
+        let place = high.unwrap_or(low);
         slabs.resize(slabs.len().max(place.slab + 1), 0);
         slabs[place.slab] = slabs[place.slab].max(place.end());
         places[index] = Some(place);
     }
     (places.into_iter().flatten().collect(), slabs)
+}
+
+/// `taken` is in order of slab and offset.
+fn lowest(bytes: usize, taken: &[Place], slabs: &[usize]) -> Place {
+    let mut place = Place { slab: 0, offset: 0, bytes };
+    loop {
+        for &other in taken {
+            if place.meets(other) {
+                place.offset = other.end();
+            }
+        }
+        if slabs.get(place.slab).is_none_or(|&size| place.end() <= size.max(SLAB_LIMIT)) {
+            return place;
+        }
+        (place.slab, place.offset) = (place.slab + 1, 0);
+    }
+}
+
+/// The highest gap below `top` in the first slab, if there is one.
+fn highest(bytes: usize, taken: &[Place], top: usize) -> Option<Place> {
+    let below =
+        |end: usize| Some(Place { slab: 0, offset: end.checked_sub(bytes.next_multiple_of(ALIGNMENT))?, bytes });
+    let mut place = below(top)?;
+    while let Some(other) = taken.iter().find(|&&other| place.meets(other)) {
+        place = below(other.offset)?;
+    }
+    Some(place)
 }
 
 #[cfg(test)]
@@ -78,6 +124,14 @@ mod tests {
     #[test]
     fn a_chain_of_layers_takes_the_memory_of_its_widest_step() {
         let (_, slabs) = place(&requests(&[(1024, 1), (4096, 2), (2048, 1), (2048, 2), (2048, 1), (2048, 0)]));
+        assert_eq!(slabs, [8192]);
+    }
+
+    #[test]
+    fn a_buffer_that_lives_long_is_not_left_between_two_gaps() {
+        // By size, the second lies above the first, and the third and fourth fit only one to a side.
+        let (_, slabs) =
+            place(&requests(&[(4096, 1), (3072, 5), (2560, 1), (2560, 1), (2560, 1), (2560, 1), (2560, 0)]));
         assert_eq!(slabs, [8192]);
     }
 

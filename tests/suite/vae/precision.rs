@@ -1,0 +1,82 @@
+//! The choice of type, and overflow: never a black picture with success (field report 6).
+
+use roctane::{DType, WeightFile};
+use roctane_vae::{Error, Latent, LatentRange, Model, Precision};
+use rstest::rstest;
+
+use super::{Case, budgeted, decoder, model, seeded_latent};
+use crate::support;
+
+#[rstest]
+#[case("gfx1100", DType::BF16)]
+#[case("gfx942", DType::BF16)]
+#[case("gfx1030", DType::F16)]
+#[case("gfx900", DType::F32)]
+fn auto_is_the_fastest_type_of_the_chip(#[case] arch: &str, #[case] dtype: DType) {
+    assert_eq!(decoder(&support::sim(arch), &model("tiny"), Precision::Auto).dtype(), dtype);
+}
+
+#[test]
+fn an_overflow_under_auto_is_decoded_again_in_f32_and_only_once() {
+    let (case, machine) = (Case::named("f16-overflow"), support::machine(&["gfx1030"]));
+    let device = support::device_on(&machine);
+    let decoder = case.decoder(&device, Precision::Auto);
+    let mut attentions = Vec::new();
+    for _ in 0..2 {
+        assert_eq!(case.check(&decoder).dtype, DType::F32);
+        attentions.push(machine.counts().kernel("attention").launches);
+    }
+    assert_eq!(attentions, [2, 3]);
+
+    let weights = device.memory().weights;
+    drop(decoder);
+    let _wide = case.decoder(&device, Precision::F32);
+    assert_eq!(device.memory().weights, weights, "the f16 weights were kept");
+}
+
+#[test]
+fn auto_gives_the_right_picture_from_a_vae_that_overflows_f16() {
+    let case = Case::named("f16-overflow");
+    case.check(&case.decoder(&support::device(), Precision::Auto));
+}
+
+#[rstest]
+fn forced_f16_reports_the_overflow_whole_or_in_tiles(#[values(1 << 30, 300 << 10)] budget: usize) {
+    let (case, device) = (Case::named("f16-overflow"), budgeted(budget));
+    let decoder = case.decoder(&device, Precision::F16);
+    assert_eq!(decoder.plan(case.latent.shape(), None).unwrap().tiles > 1, budget < 1 << 30);
+    let tensor = device.tensor_from_slice(case.latent.values(), &case.latent.shape()).unwrap();
+    let errors =
+        [decoder.decode(&case.latent).unwrap_err(), decoder.decode_tensor(&tensor, LatentRange::Vae).unwrap_err()];
+    for error in errors {
+        assert!(matches!(error, Error::Overflow { dtype: DType::F16, .. }), "{error}");
+        assert!(error.to_string().contains("bf16"), "{error}");
+    }
+}
+
+#[rstest]
+fn a_latent_that_is_not_finite_is_named_as_the_cause_and_widens_nothing(
+    #[values("sd", "tiny")] name: &str,
+    #[values(f32::NAN, f32::INFINITY)] bad: f32,
+) {
+    let (device, shape) = (support::sim("gfx1030"), [1, 4, 2, 3]);
+    let decoder = decoder(&device, &model(name), Precision::Auto);
+    let mut values = seeded_latent(shape).values().to_vec();
+    values[17] = bad;
+    let error =
+        decoder.decode_tensor(&device.tensor_from_slice(&values, &shape).unwrap(), LatentRange::Vae).unwrap_err();
+    assert!(error.to_string().starts_with("the latent holds NaN or infinity"), "{error}");
+    assert!(Latent::new(values, shape, LatentRange::Vae).is_err());
+    assert_eq!(decoder.dtype(), DType::F16);
+}
+
+#[test]
+fn a_weight_that_is_nan_is_an_error_in_every_type() {
+    let mut bytes = std::fs::read(support::data("tiny/diffusion_pytorch_model.safetensors")).unwrap();
+    let (header, metadata) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
+    let start = 8 + header + metadata.info("decoder.layers.0.weight").unwrap().data_offsets.0;
+    bytes[start..start + 4].fill(0xff);
+    let model = Model::from_weights(WeightFile::from_memory("damaged", bytes).unwrap(), None).unwrap();
+    let error = decoder(&support::sim("gfx1030"), &model, Precision::Auto).decode(&seeded_latent([1, 4, 2, 2]));
+    assert!(matches!(error, Err(Error::Overflow { dtype: DType::F32, .. })), "{error:?}");
+}
