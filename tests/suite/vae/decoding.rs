@@ -56,7 +56,7 @@ fn each_chip_decodes_on_its_own_matrix_path(
 #[test]
 fn a_new_size_compiles_nothing_whether_whole_or_in_tiles() {
     let machine = support::machine(&["gfx1100"]);
-    let device = Device::open(support::options_on(&machine, 0).memory_budget(400 << 10)).unwrap();
+    let device = Device::open(support::options_on(&machine, 0).memory_budget(200 << 10)).unwrap();
     let decoder = decoder(&device, &model("sd"), Precision::BF16);
     assert_eq!(decoder.decode(&seeded_latent([1, 4, 4, 4])).unwrap().1.tiles, 1);
     // A program from the disk cache is not compiled, but it is still loaded.

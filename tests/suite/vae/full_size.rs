@@ -25,27 +25,33 @@ fn plan(side: usize, budget: usize) -> Report {
 }
 
 #[test]
-fn table() {
-    let t = std::time::Instant::now();
-    plan(64, GIB);
-    eprintln!("load {:?}", t.elapsed());
-    for side in [1024, 2048, 4096] {
-        let whole = plan(side, 64 * GIB);
-        eprintln!("{side}: whole {} MiB {:.1} TF", whole.planned_bytes / MIB, whole.flop / 1e12);
-        for budget in [64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192, 12000] {
-            let t = std::time::Instant::now();
-            match DECODER.plan([1, 4, side / 8, side / 8], Some(budget * MIB)) {
-                Ok(r) => eprintln!(
-                    "  {budget}: {} MiB, {} tiles, x{:.2}, {} convs, {:?}",
-                    r.planned_bytes / MIB,
-                    r.tiles,
-                    r.flop / whole.flop,
-                    r.convolutions.values().map(|u| u.count).sum::<usize>(),
-                    t.elapsed()
-                ),
-                Err(e) => eprintln!("  {budget}: {e} {:?}", t.elapsed()),
-            }
-        }
+fn a_whole_decode_of_1024_px_takes_under_1_1_gib() {
+    let whole = plan(1024, 64 * GIB);
+    assert!(whole.tiles == 1 && whole.planned_bytes <= GIB + GIB / 10 - 8 * MIB, "{whole:?}");
+    assert!(whole.flop < 9.2e12, "the upsamples are not folded: {whole:?}");
+}
+
+#[test]
+fn less_memory_costs_only_a_few_times_the_arithmetic() {
+    let whole = plan(2048, 64 * GIB).flop;
+    for (budget, most) in [(4 * GIB, 1.2), (2 * GIB, 1.8), (GIB, 3.6), (512 * MIB, 6.6), (256 * MIB, 11.5)] {
+        let ratio = plan(2048, budget).flop / whole;
+        assert!(ratio < most, "{ratio:.2} times the arithmetic in {budget} bytes");
     }
-    least_budget(DECODER.plan([1, 4, 8, 8], Some(0)));
+}
+
+/// Field report 9. A rehearsal refuses any launch that passes the limits of the grid, and the largest tensor here has
+/// 2^32 elements.
+#[test]
+fn every_launch_of_a_4096_px_decode_is_legal_whole_and_in_2_gib() {
+    let (whole, tiled) = (plan(4096, 64 * GIB), plan(4096, 2 * GIB));
+    assert!(whole.tiles == 1 && whole.planned_bytes > 16 * GIB, "{whole:?}");
+    assert!(tiled.tiles > 1 && tiled.flop < 4.5 * whole.flop, "{tiled:?}");
+}
+
+#[test]
+fn the_least_budget_is_what_attention_needs() {
+    let (least, value) = (least_budget(DECODER.plan([1, 4, 256, 256], Some(MIB))), 256 * 256 * 512 * 2);
+    assert!((3 * value..3 * value + 4 * MIB).contains(&least), "{least}");
+    plan(2048, least);
 }

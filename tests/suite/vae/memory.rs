@@ -134,7 +134,7 @@ fn gfx1100() -> DeviceSpec {
 #[test]
 fn an_unexpected_lack_of_memory_leads_to_a_smaller_plan_or_an_error_with_numbers() {
     let (case, silent) = (Case::named("flux"), gfx1100().memory_report(MemoryReport::Fails));
-    let report = nearly_full(&case, silent.clone(), None, 400 * KIB).unwrap();
+    let report = nearly_full(&case, silent.clone(), None, 250 * KIB).unwrap();
     assert!(report.tiles > 1 && report.available.limit == MemoryLimit::Capacity, "{report:?}");
     let error = nearly_full(&case, silent, None, 16 * KIB).unwrap_err();
     assert!(matches!(error, Error::NoRoom { least, available, .. } if available < least), "{error}");
@@ -143,8 +143,8 @@ fn an_unexpected_lack_of_memory_leads_to_a_smaller_plan_or_an_error_with_numbers
 /// Field report 5.
 #[rstest]
 #[case::under_reporting(gfx1100().memory_report(MemoryReport::Total(1 << 20)), 2048, 1)]
-#[case::not_reporting(gfx1100().memory_report(MemoryReport::Fails), 500, 2)]
-#[case::never_refusing(gfx1100().overcommit(), 500, 2)]
+#[case::not_reporting(gfx1100().memory_report(MemoryReport::Fails), 250, 2)]
+#[case::never_refusing(gfx1100().overcommit(), 250, 2)]
 fn the_budget_wins_over_a_misleading_driver_and_the_report_says_so(
     #[case] spec: DeviceSpec,
     #[case] budget_kib: usize,

@@ -41,7 +41,7 @@ fn auto_gives_the_right_picture_from_a_vae_that_overflows_f16() {
 }
 
 #[rstest]
-fn forced_f16_reports_the_overflow_whole_or_in_tiles(#[values(1 << 30, 300 << 10)] budget: usize) {
+fn forced_f16_reports_the_overflow_whole_or_in_tiles(#[values(1 << 30, 140 << 10)] budget: usize) {
     let (case, device) = (Case::named("f16-overflow"), budgeted(budget));
     let decoder = case.decoder(&device, Precision::F16);
     assert_eq!(decoder.plan(case.latent.shape(), None).unwrap().tiles > 1, budget < 1 << 30);

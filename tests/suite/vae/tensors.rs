@@ -24,7 +24,7 @@ fn check(result: &Tensor, shape: [usize; 4], dtype: DType, expected: &[f32]) {
 #[rstest]
 #[case("odd-batch", DType::F16, 1 << 30)]
 #[case("flux-scaled", DType::F32, 1 << 30)]
-#[case("flux-scaled", DType::F64, 600 << 10)]
+#[case("flux-scaled", DType::F64, 280 << 10)]
 #[case("tiny", DType::BF16, 300 << 10)]
 fn a_latent_of_any_type_strides_and_range_decodes(#[case] name: &str, #[case] dtype: DType, #[case] budget: usize) {
     let (case, device) = (Case::named(name), budgeted(budget));

@@ -37,7 +37,7 @@ fn tiles_of_a_two_tone_latent_shift_no_colour_and_leave_no_seam() {
     let scale = whole.values().iter().fold(0.0_f32, |most, value| most.max(value.abs()));
 
     let mut tiles = vec![report.tiles];
-    for share in [0.7, 0.2] {
+    for share in [0.7, 0.26] {
         let device = budgeted((report.peak_bytes as f64 * share) as usize);
         let (image, report) = decoder(&device, &model, Precision::F32).decode(&latent).unwrap();
         let worst = image.values().iter().zip(whole.values()).fold(0.0_f32, |most, (a, b)| most.max((a - b).abs()));
@@ -132,7 +132,7 @@ fn the_real_peak_is_the_plan_over_seeded_sizes_and_budgets(
 }
 
 #[rstest]
-fn progress_rises_to_its_total_and_never_runs_ahead_of_the_gpu(#[values(1 << 30, 300 << 10)] budget: usize) {
+fn progress_rises_to_its_total_and_never_runs_ahead_of_the_gpu(#[values(1 << 30, 120 << 10)] budget: usize) {
     let (case, machine) = (Case::named("flux"), support::machine(&["gfx1100"]));
     let device = Device::open(support::options_on(&machine, 0).memory_budget(budget)).unwrap();
     let decoder = case.decoder(&device, Precision::BF16);
@@ -154,7 +154,7 @@ fn progress_rises_to_its_total_and_never_runs_ahead_of_the_gpu(#[values(1 << 30,
 #[test]
 fn a_cancelled_decode_stops_early_frees_its_memory_and_leaves_the_decoder_usable() {
     let (case, machine) = (Case::named("flux"), support::machine(&["gfx1100"]));
-    let device = Device::open(support::options_on(&machine, 0).memory_budget(500 << 10)).unwrap();
+    let device = Device::open(support::options_on(&machine, 0).memory_budget(250 << 10)).unwrap();
     let decoder = case.decoder(&device, Precision::F32);
     let stop = |progress: roctane_vae::Progress| {
         if progress.done > 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }

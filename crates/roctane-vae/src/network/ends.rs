@@ -49,7 +49,7 @@ pub(super) fn channels_last(device: &Device, [n, c, h, w]: [usize; 4], dtype: DT
     Ok(device.empty(&[n, h, w, c], dtype)?.permute(&[0, 3, 1, 2])?)
 }
 
-/// The caller's two batches. A job allocates the same whatever their types and strides, so one plan serves them all.
+/// The caller's two batches. A job allocates the same whatever their strides, so one plan serves them all.
 pub(crate) enum Ends<'a> {
     Host {
         input: &'a [f32],
@@ -59,7 +59,8 @@ pub(crate) enum Ends<'a> {
     Device {
         input: &'a Tensor,
         scalings: &'a [Scaling],
-        output: &'a Tensor,
+        /// It has the input's type. A rehearsal can do without it.
+        output: Option<&'a Tensor>,
     },
 }
 
@@ -97,17 +98,26 @@ impl<'a, 'e> Port<'a, 'e> {
             Input::ToUnitRange => values = device.affine(&values, 0.5, 0.5)?,
             Input::SoftClamp => {
                 values = device.affine(&values, 1.0 / 3.0, 0.0)?;
+                // The clamp would hide an infinity. Times zero, it is NaN.
+                let zeros = device.affine(&values, 0.0, 0.0)?;
                 values = device.unary(Unary::Tanh, &values)?;
                 values = device.affine(&values, 3.0, 0.0)?;
+                values = device.binary(Binary::Add, &values, &zeros)?;
             }
         }
         Ok(device.copy(&values, tile)?)
     }
 
-    /// Takes a region of the result. One that goes to the host is checked for overflow first.
+    /// Takes a region of the result, and waits to see that it is finite.
     pub fn deliver(&mut self, device: &Device, region: &Region, tile: &Tensor) -> Result<()> {
         let output = match self.ends {
-            Ends::Device { output, .. } => return Ok(device.copy(tile, &region.of(output)?)?),
+            Ends::Device { input, output, .. } => {
+                let place = output.map(|output| region.of(output)).transpose()?;
+                device.copy(tile, place.as_ref().unwrap_or(tile))?;
+                // Only f16 can lose the range of what was computed.
+                let stored = if input.dtype() == DType::F16 { &device.cast(tile, DType::F16)? } else { tile };
+                return check_finite(device, stored, tile.dtype());
+            }
             Ends::Host { output, .. } => output,
         };
         let wide = widen(device, tile)?;
@@ -123,14 +133,6 @@ impl<'a, 'e> Port<'a, 'e> {
             output[row].copy_from_slice(values);
         }
         Ok(())
-    }
-
-    /// Checks a result that stays on the device, and so waits for it.
-    pub fn finish(&self, device: &Device, dtype: DType) -> Result<()> {
-        match *self.ends {
-            Ends::Device { output, .. } => check_finite(device, output, dtype),
-            Ends::Host { .. } => Ok(()),
-        }
     }
 }
 

@@ -79,7 +79,6 @@ impl Job<'_, '_, '_> {
                 }
             }
         }
-        self.port.finish(self.device, self.parameters.dtype)?;
         self.pace.as_mut().map_or(Ok(()), Pace::finish)
     }
 

@@ -31,8 +31,8 @@ struct Task {
     input_shape: [usize; 4],
     output_shape: [usize; 4],
     dtype: DType,
-    on_host: bool,
-    scalings: usize,
+    /// The type of the caller's tensors and the number of scalings, unless the ends are on the host.
+    tensors: Option<(DType, usize)>,
 }
 
 struct Remembered {
@@ -105,8 +105,16 @@ impl Engine {
         shapes: [[usize; 4]; 2],
         progress: Option<Callback>,
     ) -> Result<(Tensor, Report)> {
-        let output = self.device.empty(&shapes[1], input.dtype())?;
-        match self.run(&mut Ends::Device { input, scalings, output: &output }, shapes, progress) {
+        let output = match self.device.empty(&shapes[1], input.dtype()) {
+            Err(roctane::Error::OutOfMemory { needed, available, limit }) => {
+                let ends = &mut Ends::Device { input, scalings, output: None };
+                let (smallest, held) =
+                    (self.fit(&*self.parameters()?, ends, shapes, 0)?, self.held(self.device.available()?));
+                return Err(no_room(needed + smallest.plan.peak_bytes(), held, available, limit));
+            }
+            output => output?,
+        };
+        match self.run(&mut Ends::Device { input, scalings, output: Some(&output) }, shapes, progress) {
             Err(Error::Overflow { .. }) if !self.is_finite(input)? => Err(Error::Input(format!(
                 "the {what} holds NaN or infinity; whatever made it failed, often by overflowing f16"
             ))),
@@ -127,7 +135,7 @@ impl Engine {
         }
         let fit = self.fit(&parameters, &mut Ends::Host { input: &[], output: &mut [] }, shapes, available.bytes)?;
         if fit.plan.peak_bytes() > available.bytes {
-            return Err(no_room(&fit, held, available.bytes, available.limit));
+            return Err(no_room(fit.plan.peak_bytes(), held, available.bytes, available.limit));
         }
         self.report(&fit, parameters.dtype, available, held + fit.plan.peak_bytes())
     }
@@ -181,7 +189,7 @@ impl Engine {
             });
             match outcome {
                 Err(Error::Runtime(roctane::Error::OutOfMemory { available: left, limit, .. })) if peak > room => {
-                    return Err(no_room(&fit, self.held(available), left.min(available.bytes), limit));
+                    return Err(no_room(peak, self.held(available), left.min(available.bytes), limit));
                 }
                 Err(Error::Runtime(error)) if error.is_out_of_memory() => {
                     tracing::warn!("{error}; trying a smaller plan");
@@ -210,11 +218,11 @@ impl Engine {
 
     fn fit(&self, parameters: &Parameters, ends: &mut Ends, shapes: [[usize; 4]; 2], room: usize) -> Result<Arc<Fit>> {
         let ([input_shape, output_shape], dtype) = (shapes, parameters.dtype);
-        let (on_host, scalings) = match ends {
-            Ends::Host { .. } => (true, 0),
-            Ends::Device { scalings, .. } => (false, scalings.len()),
+        let tensors = match ends {
+            Ends::Host { .. } => None,
+            Ends::Device { input, scalings, .. } => Some((input.dtype(), scalings.len())),
         };
-        let task = Task { input_shape, output_shape, dtype, on_host, scalings };
+        let (task, on_host) = (Task { input_shape, output_shape, dtype, tensors }, tensors.is_none());
         let mut plans = lock(&self.plans);
         let serves = |known: &Remembered| known.serves(task, room) && known.fit.plan.is_current(&self.device);
         let known = plans.iter().position(serves).and_then(|index| plans.remove(index));
@@ -250,8 +258,8 @@ impl Engine {
     }
 }
 
-fn no_room(smallest: &Fit, held: usize, left: usize, limit: MemoryLimit) -> Error {
-    Error::NoRoom { least: held.saturating_add(smallest.plan.peak_bytes()), available: held + left, limit }
+fn no_room(needed: usize, held: usize, left: usize, limit: MemoryLimit) -> Error {
+    Error::NoRoom { least: held.saturating_add(needed), available: held + left, limit }
 }
 
 /// The shape of a caller's tensor, which messages call `what`.

@@ -18,6 +18,8 @@ const CHANNEL_STEP: usize = 32;
 const FLOP_PER_BYTE: f64 = 100.0;
 /// Partial moments, as a share of the value that they describe.
 const MOMENTS_SHARE: f64 = 1.0 / 32.0;
+/// The norms that are settled, as a share of the checkpoints. It keeps those from filling the room to the byte.
+const NORMS_SHARE: f64 = 1.0 / 1024.0;
 
 /// How fast a chip is, roughly.
 #[derive(Clone, Copy, Debug)]
@@ -89,7 +91,7 @@ impl Problem<'_> {
             Goal::Keys => 2,
             Goal::Keep => 2 * u8::from(steps[to - 1].is_attention()) + u8::from(!overwrites_skip(steps, from, to)),
         };
-        checkpoint + pending + f64::from(wholes) * self.whole_bytes(to)
+        (checkpoint + pending + f64::from(wholes) * self.whole_bytes(to)) * (1.0 + NORMS_SHARE)
     }
 
     fn whole_bytes(&self, value: usize) -> f64 {
