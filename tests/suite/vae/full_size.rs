@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use roctane_vae::{Decoder, Precision, Report};
 
-use super::{decoder, least_budget};
+use super::{decoder, encoder, least_budget};
 use crate::support;
 
 #[allow(dead_code)]
@@ -47,6 +47,15 @@ fn every_launch_of_a_4096_px_decode_is_legal_whole_and_in_2_gib() {
     let (whole, tiled) = (plan(4096, 64 * GIB), plan(4096, 2 * GIB));
     assert!(whole.tiles == 1 && whole.planned_bytes > 16 * GIB, "{whole:?}");
     assert!(tiled.tiles > 1 && tiled.flop < 4.5 * whole.flop, "{tiled:?}");
+}
+
+#[test]
+fn an_encode_of_4096_px_fits_in_2_gib() {
+    let model = seeded::stable_diffusion(seeded::Direction::Encode).unwrap();
+    let encoder = encoder(&support::device(), &model, Precision::BF16);
+    let [whole, tiled] = [64 * GIB, 2 * GIB].map(|budget| encoder.plan([1, 3, 4096, 4096], Some(budget)).unwrap());
+    assert!(whole.tiles == 1 && whole.planned_bytes < 8 * GIB + GIB / 4, "{whole:?}");
+    assert!(tiled.planned_bytes <= 2 * GIB && tiled.flop < 3.0 * whole.flop, "{tiled:?}");
 }
 
 #[test]

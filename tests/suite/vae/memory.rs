@@ -1,6 +1,6 @@
 //! A decode, its budget and its allocator.
 
-use roctane::{AllocatorKind, DType, Device, MemoryLimit};
+use roctane::{AllocatorKind, ConvPolicy, DType, Device, MemoryLimit};
 use roctane_sim::{DeviceSpec, Machine, MemoryReport};
 use roctane_vae::{Error, LatentRange, Precision};
 use rstest::rstest;
@@ -81,11 +81,15 @@ fn a_budget_of_the_plans_peak_runs_it_and_one_byte_less_runs_a_smaller_plan() {
     assert!(short.tiles > 1 && short.peak_bytes < whole.peak_bytes, "{short:?}");
 }
 
-#[test]
-fn when_nothing_fits_the_error_gives_a_budget_that_works_with_the_tensors_that_are_held() {
+#[rstest]
+fn when_nothing_fits_the_error_gives_a_budget_that_works_with_the_tensors_that_are_held(
+    #[values("auto", "im2col")] policy: &str,
+) {
     let case = Case::named("flux");
     let within = |budget| {
-        let device = budgeted(budget);
+        let device =
+            Device::open(support::options().memory_budget(budget).conv_policy(policy.parse::<ConvPolicy>().unwrap()))
+                .unwrap();
         let latent = device.tensor_from_slice(case.latent.values(), &case.latent.shape()).unwrap();
         let outcome = case.decoder(&device, Precision::F32).decode_tensor(&latent, LatentRange::Vae);
         assert_eq!(latent.to_vec::<f32>().unwrap(), case.latent.values());

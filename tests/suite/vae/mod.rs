@@ -90,8 +90,6 @@ impl Case {
     }
 
     pub fn decoder(&self, device: &Device, precision: Precision) -> Decoder {
-        Decoder::load(device, &self.model, Options::new().precision(precision)).unwrap()
-    fn decoder(&self, device: &Device, precision: Precision) -> Decoder {
         decoder(device, &self.model, precision)
     }
 
@@ -124,8 +122,6 @@ impl EncodeCase {
     }
 
     pub fn encoder(&self, device: &Device, precision: Precision) -> Encoder {
-        Encoder::load(device, &self.model, Options::new().precision(precision)).unwrap()
-    fn encoder(&self, device: &Device, precision: Precision) -> Encoder {
         encoder(device, &self.model, precision)
     }
 

@@ -12,11 +12,11 @@ use crate::support::{self, Seeded, relative_error};
 /// Tiles differ from the whole only in the order in which moments are merged.
 const ROUNDING: f64 = 1e-5;
 
-#[test]
-fn two_tone_decodes_in_a_quarter_of_its_whole_peak() {
+#[rstest]
+fn two_tone_decodes_in_a_quarter_of_its_whole_peak(#[values(Precision::F32, Precision::Auto)] precision: Precision) {
     let case = Case::named("two-tone");
-    let whole = case.decoder(&support::device(), Precision::F32).plan(case.latent.shape(), None).unwrap();
-    let report = case.check(&case.decoder(&budgeted(whole.peak_bytes / 4), Precision::F32));
+    let whole = case.decoder(&support::device(), precision).plan(case.latent.shape(), None).unwrap();
+    let report = case.check(&case.decoder(&budgeted(whole.peak_bytes / 4), precision));
     assert!(whole.tiles == 1 && report.tiles > 1 && report.peak_bytes <= whole.peak_bytes / 4, "{report:?}");
 }
 
@@ -97,17 +97,17 @@ fn run(device: &Device, name: &str, encodes: bool, shape: [usize; 4]) -> roctane
 
 /// The driver's own count is the witness. The first budget of each size is the least that the error asks for.
 #[rstest]
-#[case("sd", false, 12)]
+#[case("sd", false, 20)]
 #[case("tiny", false, 5)]
 #[case("sd-encoder", true, 36)]
-#[case("tiny", true, 32)]
+#[case("tiny", true, 80)]
 fn the_real_peak_is_the_plan_over_seeded_sizes_and_budgets(
     #[case] name: &str,
     #[case] encodes: bool,
     #[case] most: usize,
 ) {
-    let mut seeded = Seeded::new(most as u64);
-    for _ in 0..4 {
+    let (mut seeded, mut tiled) = (Seeded::new(most as u64), 0);
+    for _ in 0..6 {
         let mut side = || 1 + seeded.below(most) + if encodes { 7 } else { 0 };
         let (height, width) = (side(), side());
         let shape = [1 + seeded.below(2), if encodes { 3 } else { 4 }, height, width];
@@ -119,16 +119,19 @@ fn the_real_peak_is_the_plan_over_seeded_sizes_and_budgets(
             let taken = machine.counts().device_memory.live;
             assert_eq!([taken, device.memory().peak, report.peak_bytes], [report.planned_bytes; 3], "{shape:?}");
             assert!(taken <= budget, "{shape:?}");
-            Ok((values, taken))
+            Ok((values, report))
         };
-        let (whole, peak) = within(1 << 30).unwrap();
+        let (whole, Report { peak_bytes: peak, .. }) = within(1 << 30).unwrap();
         let least = least_budget(within(0));
         assert!(least <= peak, "{shape:?}");
         for budget in [least, least + seeded.below(peak - least + 1), least + seeded.below((peak - least) / 3 + 1)] {
-            let error = relative_error(&within(budget).unwrap().0, &whole);
+            let (values, report) = within(budget).unwrap();
+            tiled += usize::from(report.tiles > 1);
+            let error = relative_error(&values, &whole);
             assert!(error < ROUNDING, "{shape:?} in {budget} bytes is off by {error:.1e}");
         }
     }
+    assert!(tiled >= 6, "only {tiled} runs had tiles");
 }
 
 #[rstest]

@@ -27,9 +27,13 @@ pub fn uniform(seed: u64, bound: f32) -> impl Iterator<Item = f32> {
 }
 
 pub fn stable_diffusion(direction: Direction) -> Result<Model, Box<dyn Error>> {
-    let tensors = if direction == Direction::Decode { decoder().0 } else { encoder().0 };
-    let views =
-        tensors.iter().map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F16, shape.clone(), bytes)?)));
+    let Tensors(tensors) = if direction == Direction::Decode { decoder() } else { encoder() };
+    let data: Vec<_> =
+        (0..).zip(&tensors).map(|(seed, (_, shape, fill))| fill.bytes(seed, shape.iter().product())).collect();
+    let views = tensors
+        .iter()
+        .zip(&data)
+        .map(|((name, shape, _), bytes)| Ok((name, TensorView::new(Dtype::F16, shape.clone(), bytes)?)));
     let bytes = safetensors::serialize(views.collect::<Result<Vec<_>, SafeTensorError>>()?, None)?;
     Ok(Model::from_weights(WeightFile::from_memory("the seeded VAE", bytes)?, None)?)
 }
@@ -51,24 +55,40 @@ fn encoder() -> Tensors {
     tensors
 }
 
-/// Names, shapes and f16 bytes, with the distributions that PyTorch gives a new layer.
-struct Tensors(Vec<(String, Vec<usize>, Vec<u8>)>);
+#[derive(Clone, Copy)]
+enum Fill {
+    Uniform { bound: f32 },
+    Constant(f32),
+}
+
+impl Fill {
+    /// In f16. Values repeat with a prime period, since making 50 million would take longer than the benchmark.
+    fn bytes(self, seed: u64, count: usize) -> Vec<u8> {
+        const PERIOD: usize = 65_521;
+        let values: Vec<f32> = match self {
+            Self::Uniform { bound } => uniform(seed, bound).take(count.min(PERIOD)).collect(),
+            Self::Constant(value) => vec![value],
+        };
+        let period: Vec<u8> = values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect();
+        let mut bytes = period.repeat(count.div_ceil(values.len()));
+        bytes.truncate(2 * count);
+        bytes
+    }
+}
+
+/// Names and shapes, with the distributions that PyTorch gives a new layer.
+struct Tensors(Vec<(String, Vec<usize>, Fill)>);
 
 impl Tensors {
-    fn push(&mut self, name: String, shape: &[usize], values: impl Iterator<Item = f32>) {
-        let bytes = values.take(shape.iter().product()).flat_map(|value| f16::from_f32(value).to_le_bytes());
-        self.0.push((name, shape.to_vec(), bytes.collect()));
-    }
-
     fn conv(&mut self, module: &str, inputs: usize, outputs: usize, kernel: usize) {
-        let mut values = uniform(self.0.len() as u64, ((inputs * kernel * kernel) as f32).sqrt().recip());
-        self.push(format!("{module}.weight"), &[outputs, inputs, kernel, kernel], &mut values);
-        self.push(format!("{module}.bias"), &[outputs], values);
+        let fill = Fill::Uniform { bound: ((inputs * kernel * kernel) as f32).sqrt().recip() };
+        self.0.push((format!("{module}.weight"), vec![outputs, inputs, kernel, kernel], fill));
+        self.0.push((format!("{module}.bias"), vec![outputs], fill));
     }
 
     fn norm(&mut self, module: &str, channels: usize) {
-        self.push(format!("{module}.weight"), &[channels], std::iter::repeat(1.0));
-        self.push(format!("{module}.bias"), &[channels], std::iter::repeat(0.0));
+        self.0.push((format!("{module}.weight"), vec![channels], Fill::Constant(1.0)));
+        self.0.push((format!("{module}.bias"), vec![channels], Fill::Constant(0.0)));
     }
 
     /// The first and last layers, each by its inputs and outputs, and the middle block.
@@ -116,7 +136,8 @@ mod tests {
 
     #[test]
     fn each_half_has_as_many_parameters_as_the_real_one_and_its_quant_conv() {
-        let count = |tensors: Tensors| tensors.0.iter().map(|(_, _, bytes)| bytes.len() / 2).sum::<usize>();
+        let count =
+            |tensors: Tensors| tensors.0.iter().map(|(_, shape, _)| shape.iter().product::<usize>()).sum::<usize>();
         assert_eq!([count(decoder()), count(encoder())], [49_490_179 + 20, 34_163_592 + 72]);
     }
 }

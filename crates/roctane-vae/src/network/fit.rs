@@ -31,11 +31,12 @@ pub(super) struct Fit {
 }
 
 /// The fastest schedule for `batch` images that fits in `room` bytes or, if none does, the smallest.
+/// `rehearse` takes the room that ops may count on for their scratch.
 pub(super) fn fit(
     problem: &Problem,
     batch: usize,
     room: usize,
-    mut rehearse: impl FnMut(&Schedule) -> Result<Plan>,
+    mut rehearse: impl FnMut(&Schedule, usize) -> Result<Plan>,
 ) -> Result<Fit> {
     let tiled = |(slack, share)| Problem { slack, ..problem.clone() }.fastest(room as f64 * share);
     let wholes = wholes(problem, batch);
@@ -45,7 +46,7 @@ pub(super) fn fit(
         if refused.as_ref() == Some(&schedule) {
             continue;
         }
-        let plan = rehearse(&schedule)?;
+        let plan = rehearse(&schedule, room)?;
         tracing::trace!(room, ?plan, estimate = schedule.bytes(), tiles = schedule.tiles(), "rehearsed a schedule");
         if plan.peak_bytes() <= room {
             return Ok(Fit { is_best: schedule == wholes[0], schedule, plan });
@@ -56,8 +57,8 @@ pub(super) fn fit(
 }
 
 /// It does not depend on the room, so the figure that an error gives for it is one that will work.
-fn smallest(problem: &Problem, mut rehearse: impl FnMut(&Schedule) -> Result<Plan>) -> Result<Fit> {
-    let mut fit = |schedule| Ok::<_, Error>(Fit { plan: rehearse(&schedule)?, schedule, is_best: false });
+fn smallest(problem: &Problem, mut rehearse: impl FnMut(&Schedule, usize) -> Result<Plan>) -> Result<Fit> {
+    let mut fit = |schedule| Ok::<_, Error>(Fit { plan: rehearse(&schedule, 0)?, schedule, is_best: false });
     let (whole, cautious) = (problem.whole(), Problem { slack: MOST_SLACK, ..problem.clone() });
     let Some(finest) = cautious.fastest(cautious.least_room()) else { return fit(whole) };
     let finest = fit(finest)?;

@@ -191,9 +191,11 @@ impl Job<'_, '_, '_> {
         let (step, area) = (&self.geometry.steps[index], reach.map(|reach| reach.writes));
         let read = || scheduled(input)?.view(reach.map(|reach| reach.reads));
         let (input, conv, mut fused) = match step.op {
-            Op::Enter => {
+            Op::Enter { given } => {
                 let tile = place.map_or_else(|| self.allocate(kept, step.channels, area.map(Span::len)), Ok)?;
-                self.port.fetch(self.device, &Region { images: kept.images.clone(), area }, self.input_range, &tile)?;
+                self.device.copy(&self.parameters.zero, &tile.narrow(1, given, step.channels - given)?)?;
+                let region = Region { images: kept.images.clone(), area };
+                self.port.fetch(self.device, &region, self.input_range, &tile.narrow(1, 0, given)?)?;
                 return Ok((tile, None));
             }
             Op::Conv { conv, relu, .. } => {

@@ -180,7 +180,10 @@ impl Engine {
             let room = available.bytes.min(ceiling);
             let fit = self.fit(parameters, ends, shapes, room)?;
             let peak = fit.plan.peak_bytes();
-            // The smallest plan is tried even if it seems too large: drivers under-report, and some allocators spill.
+            if peak > available.bytes && available.limit == MemoryLimit::Budget {
+                return Err(no_room(peak, self.held(available), available.bytes, available.limit));
+            }
+            // With no budget, the smallest plan is tried anyway: drivers under-report, and some allocators spill.
             let outcome = self.device.run(&fit.plan, |device| {
                 let seconds = fit.schedule.seconds() * shapes[0][0].div_ceil(fit.schedule.images) as f64;
                 let pace = progress.as_mut().map(|callback| Pace::start(&mut **callback, seconds)).transpose()?;
@@ -232,9 +235,10 @@ impl Engine {
                 let speed = Speed::of(self.device.chip(), self.device.matrix_path(dtype)?);
                 let (geometry, element_bytes) = (self.geometry(input_shape), dtype.size());
                 let problem = Problem { geometry, images: 1, element_bytes, on_host, speed, slack: 1.0 };
-                let fit = fit::fit(&problem, input_shape[0], room, |schedule| {
-                    self.device
-                        .plan(|device| self.job(device, parameters, Port::new(ends, shapes, true), schedule, None))
+                let fit = fit::fit(&problem, input_shape[0], room, |schedule, room| {
+                    self.device.plan_within(room, |device| {
+                        self.job(device, parameters, Port::new(ends, shapes, true), schedule, None)
+                    })
                 })?;
                 tracing::debug!(room, plan = ?fit.plan, tiles = fit.schedule.tiles(), "chose a plan");
                 Remembered { task, room, fit: Arc::new(fit) }

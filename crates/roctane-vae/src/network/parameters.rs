@@ -12,6 +12,8 @@ use crate::{Progress, Result};
 /// Both maps go by the index of a layer's weight.
 pub(super) struct Parameters {
     pub dtype: DType,
+    /// One element.
+    pub zero: Tensor,
     filters: HashMap<usize, Filter>,
     norms: HashMap<usize, [Tensor; 2]>,
 }
@@ -32,7 +34,7 @@ impl Parameters {
         let mut filters = HashMap::new();
         for (index, step) in steps.iter().enumerate() {
             let (mut convs, upsample) = match step.op {
-                Op::Enter => continue,
+                Op::Enter { .. } => continue,
                 Op::Conv { conv, upsample, .. } => (vec![conv], upsample),
                 Op::Attention { query, key, value, out } => (vec![query, key, value, out], false),
             };
@@ -43,7 +45,7 @@ impl Parameters {
             }
         }
         let norms: Vec<Norm> = steps.iter().filter_map(|step| Some(step.norm?.0)).collect();
-        Ok(Self { dtype, filters, norms: gather(device, &loaded, &norms)? })
+        Ok(Self { dtype, zero: zeros(device, &[1], dtype)?, filters, norms: gather(device, &loaded, &norms)? })
     }
 
     pub fn filter(&self, conv: Conv) -> &Filter {
@@ -58,16 +60,38 @@ impl Parameters {
 
 fn filter(device: &Device, loaded: &Weights, conv: Conv, upsample: bool, from_unit_range: bool) -> Result<Filter> {
     let Conv { inputs, outputs, kernel, stride, .. } = conv;
-    let mut weight = loaded[conv.weight].narrow(0, 0, outputs)?.reshape(&[outputs, inputs, kernel, kernel])?;
-    let mut bias = conv.bias.map(|bias| loaded[bias].narrow(0, 0, outputs)).transpose()?;
+    let stored = &loaded[conv.weight];
+    let stored = stored.reshape(&[stored.shape()[0], stored.shape()[1], kernel, kernel])?;
+    let mut weight = resize(device, &stored, &[outputs, inputs, kernel, kernel])?;
+    let mut bias = conv.bias.map(|bias| resize(device, &loaded[bias], &[outputs])).transpose()?;
     if from_unit_range {
         // Doubling rounds nothing, and the bias is f32.
         weight = device.affine(&weight, 2.0, 0.0)?;
-        let unit = bias.map_or_else(|| device.zeros(&[outputs], DType::F32), Ok)?;
+        let unit = bias.map_or_else(|| zeros(device, &[outputs], DType::F32), Ok)?;
         bias = Some(device.affine(&unit, 2.0, -1.0)?);
     }
     let options = FilterOptions::default().stride(stride, stride);
     Ok(device.filter(&weight, bias.as_ref(), if upsample { options.upsample() } else { options })?)
+}
+
+/// Cuts each axis to `shape`, or fills it up with zeros.
+fn resize(device: &Device, tensor: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    let common = |whole: &Tensor| {
+        let mut axes = shape.iter().zip(tensor.shape()).enumerate();
+        axes.try_fold(whole.clone(), |part, (axis, (&new, &old))| part.narrow(axis, 0, new.min(old)))
+    };
+    let part = common(tensor)?;
+    if part.shape() == shape {
+        return Ok(part);
+    }
+    let padded = zeros(device, shape, tensor.dtype())?;
+    device.copy(&part, &common(&padded)?)?;
+    Ok(padded)
+}
+
+/// An upload of a few zeros is far quicker than the first compilation of the kernel that makes them.
+fn zeros(device: &Device, shape: &[usize], dtype: DType) -> Result<Tensor> {
+    Ok(device.tensor_from_bytes(&vec![0; shape.iter().product::<usize>() * dtype.size()], shape, dtype)?)
 }
 
 /// Copies the norms' weights and biases into one allocation.

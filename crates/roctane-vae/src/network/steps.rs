@@ -8,8 +8,10 @@ use crate::model::layers::{Conv, Layer, Network, Norm, Pool};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Op {
-    /// Brings the caller's values to the network's range, type and layout.
-    Enter,
+    /// Brings the caller's values to the network's range, type and layout. Any channels past the `given` are zero.
+    Enter {
+        given: usize,
+    },
     Conv {
         conv: Conv,
         upsample: bool,
@@ -62,7 +64,7 @@ impl Step {
 }
 
 pub(crate) fn lower(network: &Network) -> Vec<Step> {
-    let mut steps = vec![Step::new(Op::Enter, network.in_channels)];
+    let mut steps = vec![Step::new(Op::Enter { given: network.in_channels }, network.in_channels)];
     for layer in &network.layers {
         match *layer {
             Layer::Conv { conv, upsample, relu } => {
@@ -90,7 +92,25 @@ pub(crate) fn lower(network: &Network) -> Vec<Step> {
     if let Some(Step { op: Op::Conv { conv, .. }, channels, .. }) = steps.last_mut() {
         (conv.outputs, *channels) = (network.out_channels, network.out_channels);
     }
+    pad_first_values(&mut steps);
     steps
+}
+
+/// Gives the narrow values at the start channels of zeros, up to a multiple that the fast kernels can load at once.
+fn pad_first_values(steps: &mut [Step]) {
+    const WIDE_LOAD: usize = 8;
+    for index in 1..steps.len() {
+        let opens_block = steps.get(index + 1).is_some_and(|next| next.pending == Some(index));
+        let [before, Step { op: Op::Conv { conv, .. }, norm: None, .. }] = &mut steps[index - 1..=index] else { break };
+        if opens_block {
+            break;
+        }
+        conv.inputs = conv.inputs.next_multiple_of(WIDE_LOAD);
+        before.channels = conv.inputs;
+        if let Op::Conv { conv: earlier, .. } = &mut before.op {
+            earlier.outputs = conv.inputs;
+        }
+    }
 }
 
 /// Adds steps whose input is added to their result.

@@ -117,8 +117,8 @@ impl Problem<'_> {
             let mut output = if is_last && goal == Goal::Keep { 0.0 } else { size };
             let moments = if is_last { size * MOMENTS_SHARE } else { 0.0 };
             match step.op {
-                Op::Enter => {
-                    let wide = self.cross_link(&mut account.seconds, area, step.channels);
+                Op::Enter { given } => {
+                    let wide = self.cross_link(&mut account.seconds, area, given);
                     account.hold(output + 2.0 * wide);
                 }
                 Op::Conv { conv, upsample, .. } => account.seconds += self.conv_seconds(conv, upsample, area),

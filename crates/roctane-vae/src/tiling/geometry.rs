@@ -55,7 +55,7 @@ impl<'a> Geometry<'a> {
             sizes.push(sizes[index].map(|size| match step.op {
                 Op::Conv { upsample: true, .. } => 2 * size,
                 Op::Conv { conv, .. } => (size + conv.padding[0] + conv.padding[1] - conv.kernel) / conv.stride + 1,
-                Op::Enter | Op::Attention { .. } => size,
+                Op::Enter { .. } | Op::Attention { .. } => size,
             }));
         }
         Self { steps, sizes }

@@ -98,7 +98,17 @@ impl Device {
     /// # Ok::<(), roctane::Error>(())
     /// ```
     pub fn plan<T, E: From<Error>>(&self, job: impl FnOnce(&Self) -> Result<T, E>) -> Result<Plan, E> {
-        let notes = Arc::new(Mutex::new(Some(Notes::default())));
+        self.plan_within(self.available()?.bytes, job)
+    }
+
+    /// As [`plan`](Self::plan), but ops that can trade scratch for speed count on `room` bytes for the whole job, and
+    /// not on what is available now. It is no bound: the plan's peak may still be larger.
+    pub fn plan_within<T, E: From<Error>>(
+        &self,
+        room: usize,
+        job: impl FnOnce(&Self) -> Result<T, E>,
+    ) -> Result<Plan, E> {
+        let notes = Arc::new(Mutex::new(Some(Notes::new(room))));
         let settings = self.conv_settings();
         let outcome = job(&self.with_role(Role::Rehearsing(Arc::clone(&notes)))?);
         let notes = lock(&notes).take().ok_or_else(retired)?;

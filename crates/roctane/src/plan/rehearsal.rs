@@ -16,6 +16,7 @@ const FIRST_ADDRESS: u64 = 1 << 60;
 #[derive(Default)]
 pub(crate) struct Notes {
     pub flop: f64,
+    room: usize,
     requests: Vec<Request>,
     /// Requests that were alive at the last allocation.
     live: Vec<(usize, Weak<Buffer>)>,
@@ -27,6 +28,10 @@ pub(crate) struct Notes {
 }
 
 impl Notes {
+    pub(super) fn new(room: usize) -> Self {
+        Self { room, ..Self::default() }
+    }
+
     pub(super) fn allocate(&mut self, context: &Arc<Context>, bytes: usize) -> Arc<Buffer> {
         let index = self.requests.len();
         self.live.retain(|(_, buffer)| buffer.strong_count() > 0);
@@ -42,10 +47,10 @@ impl Notes {
         buffer
     }
 
-    /// The memory that the job holds at this point.
-    pub fn live_bytes(&self) -> usize {
+    /// The room that the job does not hold at this point.
+    pub fn bytes_left(&self) -> usize {
         let held = self.live.iter().filter(|(_, buffer)| buffer.strong_count() > 0);
-        held.fold(0, |sum, &(index, _)| sum.saturating_add(self.requests[index].bytes))
+        held.fold(self.room, |left, &(index, _)| left.saturating_sub(self.requests[index].bytes))
     }
 
     pub fn count_launch(&mut self, program: &Program) {

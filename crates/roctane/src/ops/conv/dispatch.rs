@@ -126,9 +126,9 @@ impl Facts for Device {
     }
 
     fn memory_left(&self) -> usize {
-        let mut left = self.available().map_or(0, |available| available.bytes);
-        self.rehearse(|notes| left = left.saturating_sub(notes.live_bytes()));
-        left
+        let mut planned = None;
+        self.rehearse(|notes| planned = Some(notes.bytes_left()));
+        planned.unwrap_or_else(|| self.available().map_or(0, |available| available.bytes))
     }
 
     fn library(&self, algorithm: ConvAlgorithm) -> Result<String, String> {
