@@ -41,6 +41,10 @@ function_table! {
         conv: miopenConvolutionDescriptor_t, output: miopenTensorDescriptor_t,
         most: usize, count: *mut usize, solutions: *mut miopenConvSolution_t,
     ) -> miopenStatus_t;
+    fn miopenConvolutionForwardCompileSolution(
+        handle: miopenHandle_t, weights: miopenTensorDescriptor_t, input: miopenTensorDescriptor_t,
+        conv: miopenConvolutionDescriptor_t, output: miopenTensorDescriptor_t, solution: u64,
+    ) -> miopenStatus_t;
     fn miopenConvolutionForwardImmediate(
         handle: miopenHandle_t, weights: miopenTensorDescriptor_t, weights_data: *const c_void,
         input: miopenTensorDescriptor_t, input_data: *const c_void, conv: miopenConvolutionDescriptor_t,

@@ -106,6 +106,18 @@ fn a_preferred_solution_that_fails_gives_way_to_builtin_and_is_not_offered_again
     assert_eq!(["miopen_winograd", "miopen_gemm"].map(|name| machine.counts().kernel(name).launches), [0, 1]);
 }
 
+#[test]
+fn a_solution_that_does_not_compile_gives_way_to_the_next_before_anything_runs() {
+    let machine = radeon().build();
+    let device = support::device_on(&machine).with_conv_policy(Vendor);
+    let fail = |calls| (1..=calls).for_each(|nth| machine.fail_call_to("miopenConvolutionForwardCompileSolution", nth));
+    fail(1);
+    Layer::new(&device, DType::F32, 5).check(&device);
+    assert_eq!(["miopen_winograd", "miopen_gemm"].map(|name| machine.counts().kernel(name).launches), [0, 1]);
+    fail(2);
+    assert!(refusal(&Layer::new(&device, DType::F32, 6), &device).contains("solution 91 fails in miopenConv"));
+}
+
 /// On the second of two devices, so that a call that forgets to bind it is caught.
 #[rstest]
 fn whichever_call_fails_the_result_is_right_or_an_error_and_nothing_leaks(

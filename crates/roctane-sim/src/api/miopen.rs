@@ -208,6 +208,11 @@ impl Problem {
         .collect()
     }
 
+    fn solution(&self, state: &State, id: u64) -> Outcome<(&'static str, miopenConvSolution_t)> {
+        let found = self.solutions(state).into_iter().find(|(_, solution)| solution.solution_id == id);
+        found.map_or_else(|| misuse(miopenStatusBadParm, format!("solution {id} was not offered for this problem")), Ok)
+    }
+
     unsafe fn convolve(&self, weights: usize, input: usize, output: usize) {
         let ([outputs, channels, taps_y, taps_x], [_, _, height, width]) = (self.weights.shape, self.input.shape);
         let (Window { padding, stride, dilation, groups }, [_, _, out_height, out_width]) =
@@ -264,6 +269,19 @@ pub unsafe extern "C" fn miopenConvolutionForwardGetSolution(
     })
 }
 
+pub unsafe extern "C" fn miopenConvolutionForwardCompileSolution(
+    handle: miopenHandle_t,
+    weights: miopenTensorDescriptor_t,
+    input: miopenTensorDescriptor_t,
+    conv: miopenConvolutionDescriptor_t,
+    output: miopenTensorDescriptor_t,
+    id: u64,
+) -> miopenStatus_t {
+    call("miopenConvolutionForwardCompileSolution", |state| {
+        Problem::new(state, handle, conv, [weights, input, output])?.solution(state, id).map(drop)
+    })
+}
+
 pub unsafe extern "C" fn miopenConvolutionForwardImmediate(
     handle: miopenHandle_t,
     weights: miopenTensorDescriptor_t,
@@ -279,9 +297,7 @@ pub unsafe extern "C" fn miopenConvolutionForwardImmediate(
 ) -> miopenStatus_t {
     call("miopenConvolutionForwardImmediate", |state| {
         let problem = Problem::new(state, handle, conv, [weights, input, output])?;
-        let Some((kernel, solution)) = problem.solutions(state).into_iter().find(|(_, s)| s.solution_id == id) else {
-            return misuse(miopenStatusBadParm, format!("solution {id} was not offered for this problem"));
-        };
+        let (kernel, solution) = problem.solution(state, id)?;
         if workspace_bytes < solution.workspace_size {
             let why =
                 format!("solution {id} needs {} bytes of workspace, not {workspace_bytes}", solution.workspace_size);

@@ -55,7 +55,7 @@ symbols! {
         miopenCreateTensorDescriptor miopenSetTensorDescriptor miopenDestroyTensorDescriptor
         miopenCreateConvolutionDescriptor miopenInitConvolutionDescriptor miopenSetConvolutionGroupCount
         miopenDestroyConvolutionDescriptor miopenConvolutionForwardGetSolutionCount miopenConvolutionForwardGetSolution
-        miopenConvolutionForwardImmediate;
+        miopenConvolutionForwardCompileSolution miopenConvolutionForwardImmediate;
     rocblas_signatures, rocblas: rocblas_get_version_string rocblas_status_to_string rocblas_create_handle
         rocblas_destroy_handle rocblas_set_stream rocblas_set_workspace rocblas_gemm_strided_batched_ex;
 }

@@ -82,6 +82,10 @@ pub(crate) trait Library: Send {
 pub(crate) trait ConvLibrary: Library {
     /// It times nothing.
     unsafe fn solutions(&self, conv: &DenseConv) -> Status<Offer>;
+    /// Builds a solution's kernels, in a library that does not ship them built.
+    unsafe fn compile(&self, _conv: &DenseConv, _solution: u64) -> Status {
+        Ok(())
+    }
     unsafe fn convolve(&self, conv: &DenseConv, solution: u64, operands: &Operands) -> Status;
 }
 
@@ -123,6 +127,11 @@ impl Opened<dyn ConvLibrary> {
     pub fn solutions(&self, conv: &DenseConv) -> Result<Offer> {
         // SAFETY: `call` binds the device.
         self.gpu.call(|_| unsafe { lock(&self.library).solutions(conv) })
+    }
+
+    pub fn compile(&self, conv: &DenseConv, solution: u64) -> Result<()> {
+        // SAFETY: `call` binds the device, and the library checks the solution.
+        self.gpu.call(|_| unsafe { lock(&self.library).compile(conv, solution) })
     }
 
     /// # Safety

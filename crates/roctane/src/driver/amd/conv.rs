@@ -137,6 +137,13 @@ impl ConvLibrary for AmdConv {
         Ok(usable(&offered, self.no_rocblas.as_deref()))
     }
 
+    unsafe fn compile(&self, dense: &DenseConv, solution: u64) -> Status {
+        let Descriptors { weights, input, conv, output } = self.describe(dense)?;
+        let (handle, w, x, conv, y) = (self.handle.get(), weights.raw, input.raw, conv.raw, output.raw);
+        // SAFETY: the descriptors are live.
+        unsafe { miopen!(self.miopen, miopenConvolutionForwardCompileSolution(handle, w, x, conv, y, solution)) }
+    }
+
     unsafe fn convolve(&self, dense: &DenseConv, solution: u64, operands: &Operands) -> Status {
         let Descriptors { weights, input, conv, output } = self.describe(dense)?;
         let [x, w, y, workspace] = operands.pointers();

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::ConvAlgorithm::{self, Builtin, Im2col, Vendor};
 use super::policy::{ConvPolicy, Kind};
 use super::problem::{Problem, Shape};
-use super::route::{self, Route};
+use super::route::{self, Engine, Route};
 use super::winners::Winner;
 use crate::driver::{DenseConv, Offer};
 use crate::{ByteSize, Chip, Error, Result};
@@ -17,6 +17,8 @@ pub(super) trait Facts {
     /// The name and version of the vendor's library behind `vendor` or `im2col`, or why it cannot be used.
     fn library(&self, algorithm: ConvAlgorithm) -> Result<String, String>;
     fn solutions(&self, conv: &DenseConv) -> Offer;
+    /// Whether an offered solution's kernels can be built. Debian's MIOpen offers some that it does not ship.
+    fn compiles(&self, conv: &DenseConv, solution: u64) -> Result<(), String>;
     /// What tuning found, under any library.
     fn winners(&self, shape: &Shape) -> Vec<Winner>;
 
@@ -116,7 +118,7 @@ fn find_route(wish: &Wish, problem: &Problem, facts: &impl Facts) -> Result<(Rou
     let (library, chip, left) = (facts.library(wish.algorithm), facts.chip(), facts.memory_left());
     let (route, engine) = if wish.algorithm == Vendor {
         let (library, allowed) = (library?, |id| wish.solution.is_none_or(|only| only == id));
-        (route::vendor(problem, chip, left, |conv| facts.solutions(conv), allowed)?, library)
+        (vendor_route(problem, facts, left, allowed)?, library)
     } else {
         let route = route::im2col(problem, chip, left, library.is_ok())?;
         (route, library.unwrap_or_else(|why| format!("Roctane's own GEMM, since {why}")))
@@ -127,11 +129,30 @@ fn find_route(wish: &Wish, problem: &Problem, facts: &impl Facts) -> Result<(Rou
     }
 }
 
+/// The best route through the vendor's library whose solution is `allowed` and compiles.
+pub(super) fn vendor_route(
+    problem: &Problem,
+    facts: &impl Facts,
+    left: usize,
+    allowed: impl Fn(u64) -> bool,
+) -> Result<Route, String> {
+    let mut broken: Vec<(u64, String)> = Vec::new();
+    loop {
+        let untried = |id| allowed(id) && broken.iter().all(|(other, _)| *other != id);
+        let route = route::vendor(problem, facts.chip(), left, |conv| facts.solutions(conv), untried);
+        let route = route.map_err(|why| broken.last().map_or(why, |(_, why)| why.clone()))?;
+        let Engine::Vendor(conv, solution) = route.engine else { return Ok(route) };
+        match facts.compiles(&conv, solution.id) {
+            Ok(()) => return Ok(route),
+            Err(why) => broken.push((solution.id, why)),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::cell::RefCell;
 
-    use super::super::route::Engine;
     use super::*;
     use crate::DType;
     use crate::driver::{Layout, Solution};
@@ -163,6 +184,10 @@ mod tests {
             self.asked.borrow_mut().push(*conv);
             let workspace = [conv.input[1], 9 * 2, conv.output[2], conv.output[3]].map(|n| n as usize).iter().product();
             if conv.layout == Layout::Planar { Ok(vec![Solution { id: 91, workspace }]) } else { Err("naive".into()) }
+        }
+
+        fn compiles(&self, _: &DenseConv, _: u64) -> Result<(), String> {
+            Ok(())
         }
 
         fn winners(&self, _: &Shape) -> Vec<Winner> {

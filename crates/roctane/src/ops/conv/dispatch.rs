@@ -50,12 +50,19 @@ impl Convolutions {
         Decision::unless_set(is_set, "convolution", choice, "each layer gets its own algorithm, with no search")
     }
 
-    /// Stops offering a solution that failed, most likely because its kernel does not compile.
-    pub(super) fn withdraw(&self, conv: &DenseConv, solution: u64, error: &Error) {
+    /// Stops offering a solution that failed, and says why it is gone.
+    pub(super) fn withdraw(&self, conv: &DenseConv, solution: u64, error: &Error) -> String {
+        let why = match error {
+            Error::Driver { call, message, .. } => {
+                format!("the library's solution {solution} fails in {call} ({message})")
+            }
+            other => other.to_string(),
+        };
         if let Some(offer) = lock(&self.offers).get_mut(conv) {
             let rest: Vec<_> = offer.iter().flatten().filter(|other| other.id != solution).copied().collect();
-            *offer = if rest.is_empty() { Err(error.to_string()) } else { Ok(rest) };
+            *offer = if rest.is_empty() { Err(why.clone()) } else { Ok(rest) };
         }
+        why
     }
 }
 
@@ -148,6 +155,12 @@ impl Facts for Device {
             offers.clear();
         }
         offers.entry(*conv).or_insert(offer).clone()
+    }
+
+    fn compiles(&self, conv: &DenseConv, solution: u64) -> Result<(), String> {
+        self.conv_library()?
+            .compile(conv, solution)
+            .map_err(|error| self.context.convolutions.withdraw(conv, solution, &error))
     }
 
     fn winners(&self, shape: &Shape) -> Vec<Winner> {

@@ -57,7 +57,7 @@ impl Device {
                 self.call_library(route.engine, &operands)
             };
             match outcome {
-                // MIOpen compiles a solution at its first run. The residual is still whole, and `builtin` allocates
+                // MIOpen compiles some kernels only at their first run. The residual is still whole, and `builtin` allocates
                 // nothing, so a plan holds.
                 Err(error @ Error::Driver { .. }) if !choice.required && origin == [0; 3] => {
                     tracing::warn!("{} failed on {shape}, so builtin runs in its place: {error}", choice.algorithm);

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::ConvAlgorithm::{self, Builtin, Im2col, Vendor};
-use super::choice::{Facts, Wish};
+use super::choice::{Facts, Wish, vendor_route};
 use super::policy::Restore;
 use super::problem::{Problem, Shape};
-use super::route::{self, Engine};
+use super::route::{Engine, Route};
 use super::winners::Winner;
 use super::{Conv, ConvPolicy, FilterOptions};
 use crate::device::Context;
@@ -116,8 +116,8 @@ impl Device {
         let (problem, mut found) = (Problem { shape: *shape, dense_input: true, dense_output: true }, Vec::new());
         while found.len() < MOST_SOLUTIONS {
             let is_new = |id| !found.contains(&Some(id));
-            match route::vendor(&problem, self.chip(), self.memory_left(), |conv| self.solutions(conv), is_new) {
-                Ok(route::Route { engine: Engine::Vendor(_, solution), .. }) => found.push(Some(solution.id)),
+            match vendor_route(&problem, self, self.memory_left(), is_new) {
+                Ok(Route { engine: Engine::Vendor(_, solution), .. }) => found.push(Some(solution.id)),
                 _ => break,
             }
         }
