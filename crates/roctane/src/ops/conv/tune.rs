@@ -133,7 +133,7 @@ impl Device {
         let input = random(channels, [height, width])?;
         let output = random(out_channels, shape.positions.map(|side| side << usize::from(window.upsample)))?;
         let weight_shape = [out_channels, channels / window.groups, window.kernel[0], window.kernel[1]];
-        let weight = self.normal(&weight_shape, 0.0, (shape.depth() as f64).sqrt().recip(), 1, dtype)?;
+        let weight = self.for_weights().normal(&weight_shape, 0.0, (shape.depth() as f64).sqrt().recip(), 1, dtype)?;
         let bias = self.zeros(&[out_channels], DType::F32)?;
         let filter = self.for_weights().filter(&weight, Some(&bias), FilterOptions(window))?;
         let ones = self.ones(&[channels], DType::F32)?;
