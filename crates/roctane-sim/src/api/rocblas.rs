@@ -6,7 +6,7 @@ use roctane_hip_sys::hipStream_t;
 use roctane_miopen_sys::*;
 
 use super::{library_call, on_machine, put};
-use crate::state::{Array, Element, Job, Object, Outcome, State, dot, misuse};
+use crate::state::{Array, Element, Job, Object, Outcome, State, Workspace, dot, misuse};
 
 fn call(name: &'static str, body: impl FnOnce(&mut State) -> Outcome) -> rocblas_status {
     library_call(name, rocblas_status_internal_error, body)
@@ -17,7 +17,7 @@ fn set(state: &mut State, handle: rocblas_handle, to: Option<Object>) -> Outcome
 }
 
 /// A handle's device, stream and workspace.
-fn parts(state: &State, handle: rocblas_handle) -> Outcome<(usize, usize, Option<(usize, usize)>)> {
+fn parts(state: &State, handle: rocblas_handle) -> Outcome<(usize, usize, Workspace)> {
     match state.object(handle) {
         Some(Object::Rocblas { device, stream, workspace }) => Ok((device, stream, workspace)),
         _ => misuse(rocblas_status_invalid_handle, "the handle was destroyed, or never created"),

@@ -31,11 +31,14 @@ pub(crate) struct Window {
     pub groups: usize,
 }
 
+/// An address and a length, once they have been set.
+pub(crate) type Workspace = Option<(usize, usize)>;
+
 /// What a handle or a descriptor stands for. A descriptor is empty until it is set.
 #[derive(Clone, Copy)]
 pub(crate) enum Object {
     Miopen { device: usize, stream: Handle },
-    Rocblas { device: usize, stream: Handle, workspace: Option<(usize, usize)> },
+    Rocblas { device: usize, stream: Handle, workspace: Workspace },
     Tensor(Option<Array>),
     Convolution(Option<Window>),
 }

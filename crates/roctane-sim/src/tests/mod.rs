@@ -5,6 +5,7 @@
 mod compiling;
 mod devices;
 mod kernels;
+mod libraries;
 mod matrix;
 mod memory;
 mod ordering;
