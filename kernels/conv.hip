@@ -25,7 +25,7 @@ static_assert(PATCH_HEIGHT * (KERNEL - 1) <= THREADS / 4, "one pass holds the co
 // The next patch arrives in KERNEL parts, one under each column of taps.
 constexpr int PART_PASSES = (PASSES + KERNEL - 1) / KERNEL;
 
-// The matrix units take a chunk in one or two steps. FMA takes sixteen, too many to unroll.
+// The matrix units take a chunk in one or two steps. FMA takes eight, too many to unroll.
 constexpr int STEP_UNROLL = CHUNK_STEPS <= 2 ? CHUNK_STEPS : 1 + AHEAD;
 
 // Loads complete in order, so a wait for the filter is also a wait for whatever was asked for before it. Where steps are

@@ -11,7 +11,7 @@
 constexpr int BLOCK_PIXELS = WAVES_DOWN * ROWS * TILE_ROWS;
 constexpr int PASS_PIXELS = THREADS / 4, PASSES = BLOCK_PIXELS / PASS_PIXELS;
 static_assert(BLOCK_PIXELS % PASS_PIXELS == 0, "every thread stages as many pieces");
-constexpr int STEP_UNROLL = CHUNK_STEPS <= 2 ? CHUNK_STEPS : 2;
+constexpr int STEP_UNROLL = CHUNK_STEPS <= 2 ? CHUNK_STEPS : 1 + AHEAD;
 
 DEVICE Pixel output_pixel(const ProductArgs& args, const Share& share, int row) {
   const u32 index = u32(share.row_block) * BLOCK_PIXELS + row, y = index / args.out_width;
@@ -57,9 +57,15 @@ struct Gatherer {
     const int all_channels = args.groups * args.channels;
     const float* from = args.affine + i64(share.image) * 2 * all_channels + share.group * args.channels + channel;
     PieceAffine norm;
-    UNROLL for (int e = 0; e < PIECE; e++) {
-      norm.scale[e] = channel + e < args.channels ? from[e] : 0.f;
-      norm.shift[e] = channel + e < args.channels ? from[all_channels + e] : 0.f;
+    if (ALIGNED) {
+      if (channel >= args.channels) return;
+      load_values(from, norm.scale);
+      load_values(from + all_channels, norm.shift);
+    } else {
+      UNROLL for (int e = 0; e < PIECE; e++) {
+        norm.scale[e] = channel + e < args.channels ? from[e] : 0.f;
+        norm.shift[e] = channel + e < args.channels ? from[all_channels + e] : 0.f;
+      }
     }
     UNROLL for (int pass = 0; pass < PASSES; pass++)
       if (inside[pass]) pieces[pass] = norm.apply(pieces[pass], args.input_activation);

@@ -159,19 +159,19 @@ DEVICE void multiply(Sums& sums, const Left& left, const Right& right) {
 
 #else
 
-// No matrix unit, or f32: an outer product in registers, one word deep.
-constexpr int DEPTH = PER_WORD, LANE_ROWS = 64 / WAVE, LANE_RUNS = 1, ROW_LANE_BITS = WAVE - 4;
+// No matrix unit, or f32: an outer product in registers, two words deep so that LDS is read in pairs.
+constexpr int DEPTH = 2 * PER_WORD, LANE_ROWS = 64 / WAVE, LANE_RUNS = 1, ROW_LANE_BITS = WAVE - 4;
 DEVICE int lane_row(int r) { return lane() / 4 + 8 * r; }
 DEVICE int lane_column(int) { return lane() % 4 * RUN; }
 
 struct Left {
-  static constexpr int SLOTS = WAVE / 4, WORDS = LANE_ROWS;
+  static constexpr int SLOTS = WAVE / 4, WORDS = 2 * LANE_ROWS;
   Words<WORDS> words;
   DEVICE int slot() { return lane() / 4; }
   DEVICE Place place(int slot, int i) { return {slot + i / DEPTH * 8, i % DEPTH}; }
 };
 struct Right {
-  static constexpr int SLOTS = 4, WORDS = RUN;
+  static constexpr int SLOTS = 4, WORDS = 2 * RUN;
   Words<WORDS> words;
   DEVICE int slot() { return lane() % 4; }
   DEVICE Place place(int slot, int i) { return {slot * RUN + i / DEPTH, i % DEPTH}; }
@@ -184,7 +184,10 @@ struct Sums {
 
 DEVICE Left load_left(const T* lds, int pitch) {
   Left left;
-  UNROLL for (int r = 0; r < LANE_ROWS; r++) left.words.at[r] = load_as<u32>(lds + lane_row(r) * pitch);
+  UNROLL for (int r = 0; r < LANE_ROWS; r++) {
+    const u64 pair = load_as<u64>(lds + lane_row(r) * pitch);
+    left.words.at[2 * r] = u32(pair), left.words.at[2 * r + 1] = u32(pair >> 32);
+  }
   return left;
 }
 
@@ -193,15 +196,16 @@ DEVICE float add_product(float sum, u32 a, u32 b) {
   typedef _Float16 Pair __attribute__((vector_size(4)));
   return __builtin_amdgcn_fdot2(bits_as<Pair>(a), bits_as<Pair>(b), sum, false);
 #else
-  UNROLL for (int k = 0; k < DEPTH; k++) sum = fmaf(word_value(a, k), word_value(b, k), sum);
+  UNROLL for (int k = 0; k < PER_WORD; k++) sum = fmaf(word_value(a, k), word_value(b, k), sum);
   return sum;
 #endif
 }
 
 DEVICE void multiply(Sums& sums, const Left& left, const Right& right) {
-  UNROLL for (int r = 0; r < LANE_ROWS; r++)
-    UNROLL for (int e = 0; e < RUN; e++)
-      sums.rows[r][e] = add_product(sums.rows[r][e], left.words.at[r], right.words.at[e]);
+  UNROLL for (int w = 0; w < 2; w++)
+    UNROLL for (int r = 0; r < LANE_ROWS; r++)
+      UNROLL for (int e = 0; e < RUN; e++)
+        sums.rows[r][e] = add_product(sums.rows[r][e], left.words.at[2 * r + w], right.words.at[2 * e + w]);
 }
 
 #endif

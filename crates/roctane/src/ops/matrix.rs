@@ -79,7 +79,7 @@ impl MatrixUnit {
     /// `CHUNK_STEPS` in `tile.h`.
     pub fn chunk_steps(self) -> usize {
         match self {
-            Self::Fma | Self::FmaDot2 => 16,
+            Self::Fma | Self::FmaDot2 => 8,
             Self::Mfma => 1,
             Self::WmmaRdna3 | Self::WmmaRdna4 | Self::Mma => 2,
         }

@@ -99,7 +99,7 @@ impl Target<'_> {
     }
 
     pub fn attention(self, width: usize) -> (Program, Tiles) {
-        let tiles = Tiles::attention(self.unit, width);
+        let tiles = Tiles::attention(self.unit, self.dtype, width);
         (self.tiled(&roctane_kernels::ATTENTION, tiles, &[]), tiles)
     }
 

@@ -27,11 +27,12 @@ impl Tiles {
     pub const WIDTHS: [usize; 5] = [32, 64, 128, 256, 512];
 
     pub fn conv(chip: &Chip, unit: MatrixUnit, dtype: DType, out_channels: usize) -> Self {
-        let most_rows = match unit {
-            // Widening 16-bit operands by hand takes the registers of half the sums.
-            Fma if dtype != DType::F32 && chip.wave_size() == 32 => 4,
-            Fma if chip.wave_size() == 32 && chip.vendor() == Vendor::Amd => 6,
-            Fma | FmaDot2 | WmmaRdna3 | WmmaRdna4 | Mfma | Mma => 8,
+        // A wave of 64 holds the same sums in half the registers.
+        let most_rows = match (unit, chip.wave_size()) {
+            (_, 32) if widens(unit, dtype) => 3,
+            (_, 64) if widens(unit, dtype) => 6,
+            (Fma | FmaDot2, 32) => 6,
+            _ => 8,
         };
         // Waves that have no channels of their own take rows. Two patches 12 rows high fill most of NVIDIA's 48 KiB.
         let (waves_down, waves_across) = four_waves(out_channels);
@@ -46,7 +47,7 @@ impl Tiles {
         Self { rows, columns: 1, waves_down, waves_across, ahead: reads_ahead(chip, unit).into() }
     }
 
-    pub fn attention(unit: MatrixUnit, width: usize) -> Self {
+    pub fn attention(unit: MatrixUnit, dtype: DType, width: usize) -> Self {
         let (waves_down, waves_across, columns) = match width {
             0..=64 => (2, 2, 1),
             65..=128 => (1, 4, 1),
@@ -57,7 +58,8 @@ impl Tiles {
             Mma | Mfma => (4, 2),
             WmmaRdna4 => (3, 2),
             WmmaRdna3 => (2, 1),
-            Fma | FmaDot2 => (2, 4),
+            Fma if widens(unit, dtype) => (2, 1),
+            Fma | FmaDot2 => (2, 2),
         };
         Self { rows, columns, waves_down, waves_across, ahead }
     }
@@ -88,4 +90,9 @@ fn four_waves(columns: usize) -> (usize, usize) {
 
 fn reads_ahead(chip: &Chip, unit: MatrixUnit) -> bool {
     chip.vendor() == Vendor::Nvidia || unit == Mfma
+}
+
+/// Whether 16-bit operands are widened by hand, which takes twice their registers.
+fn widens(unit: MatrixUnit, dtype: DType) -> bool {
+    unit == Fma && dtype != DType::F32
 }
