@@ -15,6 +15,15 @@ constexpr int KEY_STEPS = BLOCK_KEYS / DEPTH, PITCH = BLOCK_KEYS + PIECE;
 constexpr int LANE_QUERIES = ROWS * LANE_ROWS;
 static_assert(KEY_STEPS % AHEAD == 0, "the loops take AHEAD steps at a time");
 
+// Mirrored by `Masking` in the runtime, and read only if MASKED. A batch is then one head of the keys, and its queries
+// are the `tokens` of each head that shares it.
+struct Masking {
+  const T* bias;
+  i64 image_stride, head_stride, token_stride, key_stride;
+  int key_heads, tokens, causal;
+  float cap;
+};
+
 // Mirrored by `AttentionArgs` in the runtime.
 struct AttentionArgs {
   const T* queries;  // [batch][tile of queries][step of the head]
@@ -25,7 +34,44 @@ struct AttentionArgs {
   int steps;  // of the head's width, padded to a multiple of AHEAD
   float scale;
   u32 column_blocks, query_blocks, first_block;
+  Masking masking;
 };
+
+// How many keys a query sees.
+DEVICE int visible_keys(const AttentionArgs& args, int query) {
+  const Masking& masking = args.masking;
+  return MASKED && masking.causal ? args.key_count - (masking.tokens - 1 - query % masking.tokens) : args.key_count;
+}
+
+DEVICE const T* bias_row(const AttentionArgs& args, u32 batch, int query) {
+  const Masking& masking = args.masking;
+  const int head = batch % masking.key_heads * (args.query_count / masking.tokens) + query / masking.tokens;
+  return masking.bias + batch / masking.key_heads * masking.image_stride + head * masking.head_stride +
+         query % masking.tokens * masking.token_stride;
+}
+
+// With no branch. Near 0, where the difference would cancel, it takes the series.
+DEVICE float fast_tanh(float x) {
+  const float square = x * x, series = x * fmaf(square, fmaf(square, fmaf(square, -17.f / 315, 2.f / 15), -1.f / 3), 1.f);
+  return square < 0.0625f ? series : 1.f - 2.f * fast_reciprocal(1.f + fast_exp2(x * (2.f * LOG2_E)));
+}
+
+// Turns one query's products with the keys from `key` on into exponents of two.
+DEVICE void score_run(const AttentionArgs& args, const T* bias, int key, float (&run)[RUN]) {
+  const Masking& masking = args.masking;
+  UNROLL for (int e = 0; e < RUN; e++) run[e] *= args.scale * LOG2_E;
+  if (MASKED && masking.cap > 0.f) {
+    const float cap = masking.cap * LOG2_E, share = 1.f / cap;
+    UNROLL for (int e = 0; e < RUN; e++) run[e] = cap * fast_tanh(run[e] * share);
+  }
+  if (MASKED && masking.bias) {
+    UNROLL for (int e = 0; e < RUN; e++) {
+      const float term = widen(bias[min(key + e, args.key_count - 1) * masking.key_stride]);
+      // The least float is a common bias, and must not overflow: a row that has nothing else is an even mean.
+      run[e] += (term < -1e38f ? term * 0.5f : term) * LOG2_E;
+    }
+  }
+}
 
 // Adds ROWS x N tile products over `steps` steps. The right operands stream from memory, `stride` apart.
 template <int N, class LoadLeft>
@@ -79,24 +125,34 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const AttentionA
     if (leader) totals[row_of(q)][across] = 0.f;
   }
 
-  _Pragma("unroll 1") for (int round = 0; round < rounds; round++) {
+  // Within one head, the block's last query sees the most keys. One round always runs, for its barriers.
+  const int first_query = query_block * BLOCK_QUERIES, last_query = min(first_query + BLOCK_QUERIES, args.query_count) - 1;
+  const bool one_head = MASKED && first_query / args.masking.tokens == last_query / args.masking.tokens;
+  const int useful_rounds = one_head ? max(visible_keys(args, last_query) - 1, 0) / BLOCK_KEYS + 1 : rounds;
+
+  _Pragma("unroll 1") for (int round = 0; round < useful_rounds; round++) {
     Sums scores[ROWS][1];
     UNROLL for (int i = 0; i < ROWS; i++) clear(scores[i][0]);
     accumulate(scores, keys, 0, args.steps,
                [&](int i, int step) { return load_packed<Left>(queries + (i * args.steps + step) * LEFT_SIZE); });
 
     // Scores become exponents of two, and keys past the end get none of the weight.
-    const int keys_left = args.key_count - round * BLOCK_KEYS - across * TILE_COLUMNS;
+    const int first_key = round * BLOCK_KEYS + across * TILE_COLUMNS;
     UNROLL for (int q = 0; q < LANE_QUERIES; q++) {
+      const int query = min(first_query + row_of(q), last_query), keys_left = visible_keys(args, query) - first_key;
+      const T* bias = MASKED ? bias_row(args, batch, query) : nullptr;
       Sums& tile = scores[q / LANE_ROWS][0];
       float largest = -infinity();
-      UNROLL for (int c = 0; c < LANE_RUNS; c++)
+      UNROLL for (int c = 0; c < LANE_RUNS; c++) {
+        float run[RUN];
+        UNROLL for (int e = 0; e < RUN; e++) run[e] = tile.get(q % LANE_ROWS, c, e);
+        score_run(args, bias, first_key + lane_column(c), run);
         UNROLL for (int e = 0; e < RUN; e++) {
-          const float score = tile.get(q % LANE_ROWS, c, e) * (args.scale * LOG2_E);
-          const float masked = lane_column(c) + e < keys_left ? score : -infinity();
+          const float masked = lane_column(c) + e < keys_left ? run[e] : -infinity();
           tile.set(q % LANE_ROWS, c, e, masked);
           largest = fmaxf(largest, masked);
         }
+      }
       largest = max_across<COLUMN_LANE_BITS>(largest);
       if (leader) peaks[row_of(q)][across] = largest;
     }
@@ -107,8 +163,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const AttentionA
       float others[WAVES_ACROSS], largest = peak[q], total = 0.f;
       load_values(peaks[row_of(q)], others);
       UNROLL for (int w = 0; w < WAVES_ACROSS; w++) largest = fmaxf(largest, others[w]);
-      const float decay = fast_exp2(peak[q] - largest);
+      const float earlier = peak[q];
       peak[q] = largest;
+      if (MASKED && largest == -infinity()) largest = 0.f;
+      const float decay = fast_exp2(earlier - largest);
       UNROLL for (int c = 0; c < LANE_RUNS; c++) {
         float weights[RUN];
         UNROLL for (int e = 0; e < RUN; e++) {
@@ -131,10 +189,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const AttentionA
   }
 
   UNROLL for (int q = 0; q < LANE_QUERIES; q++) {
-    const int query = query_block * BLOCK_QUERIES + row_of(q);
+    const int query = first_query + row_of(q);
     float total = 0.f;
     UNROLL for (int w = 0; w < WAVES_ACROSS; w++) total += totals[row_of(q)][w];
-    const float share = 1.f / total;
+    const float share = MASKED && total == 0.f ? 0.f : 1.f / total;
     UNROLL for (int j = 0; j < COLUMNS; j++)
       UNROLL for (int c = 0; c < LANE_RUNS; c++) {
         const int column = first_column + j * TILE_COLUMNS + lane_column(c);

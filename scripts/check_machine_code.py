@@ -189,8 +189,10 @@ def faults(kernel: Kernel, chip: Chip) -> Iterator[str]:
     if not nest:
         yield f"has no loop with {multiply}"
         return
-    # The outer loop feeds LDS, and the inner one the multiplies. The unaligned variants exist to gather elements.
-    feeds = {"LDS": nest[-1]} | ({"memory": nest[0]} if kernel.defines.get("ALIGNED", 1) else {})
+    # The outer loop feeds LDS, and the inner one the multiplies. The unaligned variants exist to gather elements,
+    # and the masked ones gather those of a bias.
+    gathers = not kernel.defines.get("ALIGNED", 1) or kernel.defines.get("MASKED")
+    feeds = {"LDS": nest[-1]} | ({} if gathers else {"memory": nest[0]})
     if not loads(nest[0], "memory"):
         yield "has a main loop with no load that this script knows"
     for space, loop in feeds.items():

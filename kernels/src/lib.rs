@@ -11,10 +11,10 @@ pub struct Source {
     pub text: &'static str,
 }
 
-// Names are unique, and comparing them keeps the lookup at each launch cheap.
+// A user's sources may share a name. Comparing addresses first keeps the lookup at each launch cheap.
 impl PartialEq for Source {
     fn eq(&self, other: &Self) -> bool {
-        self.name == other.name
+        std::ptr::eq(self, other) || (self.name, self.text) == (other.name, other.text)
     }
 }
 
@@ -45,6 +45,8 @@ pub static HEADERS: &[Source] = &[
 
 /// Attention with an online softmax.
 pub static ATTENTION: Source = source!("attention.hip");
+/// Matrices stored as blocks: their products with a few rows, and their expansion.
+pub static BLOCKS: Source = source!("blocks.hip");
 /// Dense 3x3 convolution, with or without a folded upsample.
 pub static CONV: Source = source!("conv.hip");
 /// Conversions between classes of types.
@@ -75,6 +77,8 @@ pub static ROWS: Source = source!("rows.hip");
 pub static SORT: Source = source!("sort.hip");
 /// Pieces of an image into and out of the dense form that a library takes.
 pub static STAGING: Source = source!("staging.hip");
+/// Rotary position embeddings.
+pub static ROTARY: Source = source!("rotary.hip");
 /// The sum of a tensor.
 pub static SUM: Source = source!("sum.hip");
 /// The plain form of a packed filter.

@@ -28,6 +28,7 @@ pub use ops::{
     Activation, Conv, ConvAlgorithm, ConvPolicy, ConvUse, Filter, FilterOptions, MatrixPath, Moments, Norm, Tuned,
 };
 pub use ops::{Binary, Fold, Indices, Interpolation, Order, Pool, Resize, Slide, Unary, Update};
+pub use ops::{BlockFormat, KernelArgs, KernelSource, Pairing, Scores};
 pub use plan::{Marker, Plan};
 pub use scalar::{Operand, Scalar};
 pub use size::ByteSize;

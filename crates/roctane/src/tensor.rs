@@ -62,6 +62,11 @@ impl Tensor {
             || axes.try_fold(1, |step, (&n, &stride)| (n == 1 || stride == step).then_some(step * n)).is_some()
     }
 
+    /// Whether another tensor or view holds this one's memory, and so would see a write to it.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.buffer) > 1
+    }
+
     /// The device address of the first element.
     pub(crate) fn address(&self) -> u64 {
         self.buffer.address() + (self.offset * self.dtype.size()) as u64

@@ -24,6 +24,25 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(property_config(16))]
+
+    #[test]
+    fn a_few_rows_times_a_layers_weights_need_no_workspace(
+        dtype in floats(),
+        batches in prop::sample::select(&[[1, 1], [3, 1], [1, 2], [2, 2]][..]),
+        [m, runs, n] in [prop_oneof![1..2usize, 1..17usize].boxed(), (1..40usize).boxed(), (1..70usize).boxed()],
+    ) {
+        let (device, mut seeded, k) = (device(), Seeded::new(n as u64), 16 * runs);
+        let [a, b] = [[batches[0], m, k], [batches[1], k, n]].map(|shape| Array::seeded(&mut seeded, &shape, dtype));
+        let (rows, weights) = (a.upload(&device, dtype), b.upload_in_order(&device, dtype, [0, 2, 1]));
+        let product = device.matmul(&rows, &weights).unwrap();
+        assert_close(&product, &reference::matmul(&a, &b));
+        let peak = device.plan(|device| device.matmul(&rows, &weights)).unwrap().peak_bytes();
+        assert_eq!(peak, (product.len() * dtype.size()).next_multiple_of(roctane::ALIGNMENT));
+    }
+}
+
 #[test]
 fn a_product_over_nothing_is_zero_and_a_mismatch_is_refused() {
     let device = device();

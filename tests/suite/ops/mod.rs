@@ -2,11 +2,15 @@
 
 mod attention;
 pub mod conv;
+mod custom;
 mod elementwise;
 mod generate;
+mod heads;
 mod matmul;
 mod matrix;
 mod norm;
 mod plan;
+mod quantized;
 pub mod reference;
+mod rotary;
 mod views;

@@ -9,7 +9,7 @@ use super::builder::Builder;
 use super::cache::DiskCache;
 use crate::driver::{Gpu, Handle, Module};
 use crate::sync::{cores, lock, share};
-use crate::{Chip, Decision, Result};
+use crate::{Chip, Decision, Error, Result};
 
 pub(crate) struct Kernels {
     gpu: Arc<Gpu>,
@@ -55,7 +55,14 @@ impl Kernels {
             if let Some(&(_, handle)) = loaded.kernels.iter().find(|(known, _)| *known == name) {
                 return Ok(handle);
             }
-            loaded.module.kernel(name).inspect(|&handle| loaded.kernels.push((name, handle)))
+            let missing = |error| match error {
+                Error::Driver { message, .. } => {
+                    let source = program.source.name;
+                    Error::invalid(name, format!("{source} has no `extern \"C\"` kernel of that name ({message})"))
+                }
+                other => other,
+            };
+            loaded.module.kernel(name).map_err(missing).inspect(|&handle| loaded.kernels.push((name, handle)))
         })
     }
 

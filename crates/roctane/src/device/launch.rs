@@ -26,7 +26,7 @@ impl Device {
         self.launch_bytes(program, kernel, grid, threads, bytemuck::bytes_of(args))
     }
 
-    fn launch_bytes(
+    pub(crate) fn launch_bytes(
         &self,
         program: &Program,
         name: &'static str,

@@ -21,6 +21,7 @@ use crate::{Allocator, AllocatorKind, ByteSize, ConvPolicy, Error, Result, Selec
 #[must_use]
 pub struct DeviceOptions {
     pub(crate) selector: Option<Selector>,
+    ordinal: Option<usize>,
     pub(crate) allocator: Option<AllocatorKind>,
     pub(crate) custom_allocator: Option<AllocatorFactory>,
     pub(crate) memory_budget: Option<usize>,
@@ -46,6 +47,13 @@ impl DeviceOptions {
     /// The device to open. Otherwise `ROCTANE_DEVICE`, or `auto`.
     pub fn device(self, selector: Selector) -> Self {
         Self { selector: Some(selector), ..self }
+    }
+
+    /// Opens what a framework calls `rocm` device `ordinal`, unless a [`device`](Self::device) is set.
+    ///
+    /// That is `rocm:ordinal`. If `ROCTANE_DEVICE` is set, it names device 0, and the others count on from it.
+    pub fn ordinal(self, ordinal: usize) -> Self {
+        Self { ordinal: Some(ordinal), ..self }
     }
 
     /// The allocation strategy. Otherwise `ROCTANE_ALLOCATOR`, or the one that suits the chip.
@@ -110,6 +118,9 @@ impl DeviceOptions {
         let variable = |name: &str| variable(name).filter(|value| !value.is_empty());
         if self.selector.is_none() {
             self.selector = parse("ROCTANE_DEVICE", variable)?;
+            if let Some(ordinal) = self.ordinal {
+                self.selector = Some(self.selector.unwrap_or(Selector::Rocm(0)).after(ordinal));
+            }
         }
         if self.allocator.is_none() && self.custom_allocator.is_none() {
             self.allocator = parse("ROCTANE_ALLOCATOR", variable)?;
@@ -178,6 +189,15 @@ mod tests {
         let set = [("ROCTANE_DEVICE", "rocm:2"), ("ROCTANE_MEMORY_BUDGET", "lots"), ("ROCTANE_ALLOCATOR", "")];
         let options = DeviceOptions::new().device(Selector::Auto).memory_budget(7).resolve(variables(&set)).unwrap();
         assert_eq!((options.selector, options.memory_budget, options.allocator), (Some(Selector::Auto), Some(7), None));
+    }
+
+    #[test]
+    fn a_frameworks_ordinal_counts_on_from_the_variable() {
+        let cases = [("", 0, "rocm:0"), ("", 1, "rocm:1"), ("rocm:2", 1, "rocm:3"), ("auto", 0, "auto")];
+        for (first, ordinal, expected) in cases {
+            let options = DeviceOptions::new().ordinal(ordinal).resolve(variables(&[("ROCTANE_DEVICE", first)]));
+            assert_eq!(options.unwrap().selector, expected.parse().ok());
+        }
     }
 
     #[test]

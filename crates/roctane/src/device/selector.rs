@@ -35,6 +35,16 @@ impl Selector {
             Vendor::Nvidia => Self::Cuda(index),
         }
     }
+
+    /// The device `count` places later. Each simulated device that is opened is a new one.
+    pub(super) fn after(self, count: usize) -> Self {
+        match self {
+            Self::Auto if count > 0 => Self::Rocm(count),
+            Self::Rocm(index) => Self::Rocm(index.saturating_add(count)),
+            Self::Cuda(index) => Self::Cuda(index.saturating_add(count)),
+            same => same,
+        }
+    }
 }
 
 const FORMS: &str = "use auto, rocm:N, cuda:N or sim:ARCH[,memory=SIZE][,xnack=on], such as sim:gfx1100";

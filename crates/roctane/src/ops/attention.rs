@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::heads::Masking;
 use super::launch::{extents, grid, int, launches};
 use super::pack::{Side, chunk};
 use super::tiles::TILE_COLUMNS;
@@ -22,6 +23,7 @@ struct AttentionArgs {
     column_blocks: i32,
     query_blocks: i32,
     first_block: u32,
+    masking: Masking,
 }
 
 const OP: &str = "attention";
@@ -52,6 +54,10 @@ impl Device {
 
     /// The first half of [`attention`](Self::attention), for queries that come in blocks.
     pub fn key_values(&self, keys: Tensor, values: Tensor) -> Result<KeyValues> {
+        self.pack_key_values(keys, values, false)
+    }
+
+    pub(super) fn pack_key_values(&self, keys: Tensor, values: Tensor, masked: bool) -> Result<KeyValues> {
         let dtype = self.float_operands(OP, &keys, &[&values])?;
         let shape @ [batch, key_count, depth] = extents(OP, &keys, "batch, tokens, width")?;
         let [_, _, width] = extents(OP, &values, "batch, tokens, width")?;
@@ -59,7 +65,7 @@ impl Device {
             return Err(Error::invalid(OP, format!("keys {shape:?} and values {:?} do not go together", values.shape)));
         }
         let target = self.target(dtype)?;
-        let (_, tiles) = target.attention(width);
+        let (_, tiles) = target.attention(width, masked);
         let chunks = depth.div_ceil(chunk(dtype)).next_multiple_of(tiles.ahead.div_ceil(target.unit.chunk_steps()));
         let padded_keys = key_count.next_multiple_of(tiles.waves_across * TILE_COLUMNS);
         let pack =
@@ -71,6 +77,17 @@ impl Device {
 
     /// The second half of [`attention`](Self::attention).
     pub fn attend(&self, queries: Tensor, key_values: &KeyValues, scale: f32) -> Result<Tensor> {
+        self.attend_masked(queries, key_values, scale, None)
+    }
+
+    /// There is `masking` if and only if the keys and values were packed for it.
+    pub(super) fn attend_masked(
+        &self,
+        queries: Tensor,
+        key_values: &KeyValues,
+        scale: f32,
+        masking: Option<Masking>,
+    ) -> Result<Tensor> {
         let &KeyValues { ref keys, ref values, shape, width, chunks, padded_keys } = key_values;
         let dtype = self.float_operands(OP, &queries, &[keys])?;
         let ([batch, query_count, depth], key_count) = (extents(OP, &queries, "batch, tokens, width")?, shape[1]);
@@ -88,7 +105,7 @@ impl Device {
         }
 
         let target = self.target(dtype)?;
-        let (program, tiles) = target.attention(width);
+        let (program, tiles) = target.attention(width, masking.is_some());
         let (chunk_steps, padded_depth) = (target.unit.chunk_steps(), chunks * chunk(dtype));
         let (query_blocks, column_blocks) =
             (query_count.div_ceil(tiles.block_rows()), width.div_ceil(tiles.block_columns()));
@@ -111,6 +128,7 @@ impl Device {
             column_blocks: int(OP, column_blocks)?,
             query_blocks: int(OP, query_blocks)?,
             first_block: 0,
+            masking: masking.unwrap_or_else(Zeroable::zeroed),
         };
         let blocks = int(OP, batch * query_blocks * column_blocks)? as u64;
         let block_flop = 2 * (tiles.block_rows() * padded_keys * (padded_depth + tiles.block_columns())) as u64;

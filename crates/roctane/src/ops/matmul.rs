@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::launch::{Class, Data, FLOATS, THREADS, extents};
 use super::matrix::MatrixUnit;
+use super::matvec;
 use super::pack::Side;
 use super::product::{Product, Window};
 use super::programs::{self, Target};
@@ -32,8 +33,9 @@ struct MatmulArgs {
 impl Device {
     /// `[.., m, k]` times `[.., k, n]`, whose batch axes broadcast together. The result is row-major.
     ///
-    /// f64 is summed in f64 and the other floats in f32; integers wrap. Any strides work. The right operand is packed
-    /// at each call, so a layer's weights are better held as a 1x1 [`Filter`](crate::Filter).
+    /// f64 is summed in f64 and the other floats in f32; integers wrap. Any strides work. Up to 16 rows read a layer's
+    /// transposed weights where they lie. Otherwise the right operand is packed at each call, which a 1x1
+    /// [`Filter`](crate::Filter) avoids.
     pub fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         let dtype = self.operands(a, &[b])?;
         let unfit = || Error::invalid(OP, format!("{:?} and {:?} do not multiply", a.shape, b.shape));
@@ -64,6 +66,10 @@ impl Device {
         // Matrices that share their right operand fill tiles better as one tall matrix.
         if let (1, Ok(tall)) = (b.shape[0], a.reshape(&[1, count * m, k])) {
             a = tall;
+        }
+        if matvec::suits(&a, &b) {
+            let lines = b.permute(&[0, 2, 1])?.broadcast_to(&[a.shape[0], n, k])?;
+            return self.matvec(&a, &lines, None, None)?.reshape(&batched(m, n));
         }
         self.matmul_on(self.matrix_unit(dtype)?, &a, &b)?.reshape(&batched(m, n))
     }

@@ -5,6 +5,8 @@ use roctane_kernels::Source;
 use super::elementwise::Activation;
 use super::launch::{Class, FLOATS, dtype_code};
 use super::matrix::MatrixUnit;
+use super::matvec::RUN;
+use super::quantized::BlockFormat;
 use super::tiles::{TILE_COLUMNS, Tiles};
 use crate::compile::Program;
 use crate::{Chip, DType};
@@ -59,6 +61,9 @@ fn general_programs(chip: &Chip) -> Vec<Program> {
     use roctane_kernels::{CAST, COPY, GENERATE, INDEX, MATMUL, REDUCE, RESAMPLE, ROWS, SORT, SUM};
     let mut all = vec![elementwise(chip, Class::Single, false)];
     all.extend([&CAST, &COPY, &SORT, &SUM].map(|source| untyped(source, chip)));
+    all.extend(FLOATS.map(|dtype| blocks(chip, dtype, None)));
+    all.extend(BlockFormat::ALL.iter().map(|&format| blocks(chip, DType::F32, Some(format))));
+    all.extend([Class::Single, Class::Double].map(|class| general(&roctane_kernels::ROTARY, chip, class)));
     for class in Class::ALL {
         all.push(elementwise(chip, class, true));
         all.extend([&GENERATE, &INDEX, &REDUCE, &RESAMPLE].map(|source| general(source, chip, class)));
@@ -74,6 +79,15 @@ pub(super) fn norm(chip: &Chip, dtype: DType) -> Program {
 
 pub(super) fn staging(chip: &Chip, dtype: DType) -> Program {
     typed(&roctane_kernels::STAGING, chip, dtype)
+}
+
+/// With no format, a line is plain elements of the rows' type.
+pub(super) fn blocks(chip: &Chip, rows: DType, format: Option<BlockFormat>) -> Program {
+    let plain = (0, RUN, RUN * rows.size());
+    let (code, values, bytes) = format.map_or(plain, |format| (format as i64, format.values(), format.bytes()));
+    let mut program = typed(&roctane_kernels::BLOCKS, chip, rows);
+    program.defines.extend([("FORMAT", code), ("BLOCK_VALUES", values as i64), ("BLOCK_BYTES", bytes as i64)]);
+    program
 }
 
 impl Target<'_> {
@@ -98,9 +112,10 @@ impl Target<'_> {
         (self.tiled(&roctane_kernels::GEMM, tiles, &[("ALIGNED", aligned.into())]), tiles)
     }
 
-    pub fn attention(self, width: usize) -> (Program, Tiles) {
-        let tiles = Tiles::attention(self.unit, self.dtype, width);
-        (self.tiled(&roctane_kernels::ATTENTION, tiles, &[]), tiles)
+    /// Masked heads are rarely wider than 128, and those that are take several blocks of that shape.
+    pub fn attention(self, width: usize, masked: bool) -> (Program, Tiles) {
+        let tiles = Tiles::attention(self.unit, self.dtype, if masked { width.min(128) } else { width });
+        (self.tiled(&roctane_kernels::ATTENTION, tiles, &[("MASKED", masked.into())]), tiles)
     }
 
     fn tiled(self, source: &'static Source, tiles: Tiles, defines: &[(&'static str, i64)]) -> Program {
@@ -132,7 +147,8 @@ pub(crate) fn programs(chip: &Chip) -> Vec<Program> {
         let target = Target { chip, dtype, unit: MatrixUnit::of(chip, dtype) };
         let mut variants = vec![norm(chip, dtype), staging(chip, dtype), target.pack(), target.unpack()];
         for width in Tiles::WIDTHS {
-            variants.extend([target.attention(width).0, target.gemm(width, true).0, target.gemm(width, false).0]);
+            variants.extend([true, false].map(|aligned| target.gemm(width, aligned).0));
+            variants.extend([true, false].map(|masked| target.attention(width, masked).0));
             for kind in [ConvKind::Plain, ConvKind::AfterNormAndSilu, ConvKind::AfterUpsample] {
                 variants.push(target.conv(width, kind, true).0);
                 variants.extend(kind.has_ragged_output(width).then(|| target.conv(width, kind, false).0));

@@ -1,0 +1,58 @@
+//! Rotary position embeddings: the op of `rotary.hip`.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::launch::{Class, Data, check_float};
+use super::programs;
+use super::walk::{MAX_STEPS, Walk, WalkArgs};
+use crate::{Device, Error, Result, Tensor};
+
+const OP: &str = "rotate";
+
+/// Which elements of the last axis turn together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pairing {
+    /// Each of the first half, with the one at its place in the second.
+    Halves,
+    /// Each even one, with the next.
+    Neighbours,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct RotaryArgs {
+    walk: WalkArgs<4>,
+    tensors: [Data; 4],
+    gaps: [i64; 2],
+}
+
+impl Pairing {
+    /// The first element of each pair, and the distance to the second.
+    fn split(self, tensor: &Tensor) -> (Tensor, i64) {
+        let (mut firsts, last) = (tensor.clone(), tensor.shape.len() - 1);
+        firsts.shape[last] /= 2;
+        let step = tensor.strides[last];
+        let (stride, gap) = if self == Self::Halves { (step, step * firsts.shape[last]) } else { (2 * step, step) };
+        firsts.strides[last] = stride;
+        (firsts, gap as i64)
+    }
+}
+
+impl Device {
+    /// Turns each pair `(a, b)` of the last axis into `(a * cos - b * sin, a * sin + b * cos)`.
+    ///
+    /// The cosines and sines have the tensor's type, and broadcast to its shape with the last axis halved.
+    pub fn rotate(&self, tensor: &Tensor, cosines: &Tensor, sines: &Tensor, pairing: Pairing) -> Result<Tensor> {
+        check_float(OP, self.operands(tensor, &[cosines, sines])?)?;
+        if tensor.shape.last().is_none_or(|width| width % 2 != 0) {
+            return Err(Error::invalid(OP, format!("the last axis of {:?} does not divide into pairs", tensor.shape)));
+        }
+        let output = self.empty(&tensor.shape, tensor.dtype)?;
+        let ((to, output_gap), (from, input_gap)) = (pairing.split(&output), pairing.split(tensor));
+        let tensors = [&to, &from, &cosines.broadcast_to(&to.shape)?, &sines.broadcast_to(&to.shape)?];
+        let program = programs::general(&roctane_kernels::ROTARY, self.chip(), Class::of(tensor.dtype));
+        let args = |walk| RotaryArgs { walk, tensors: tensors.map(Tensor::data), gaps: [output_gap, input_gap] };
+        self.launch_walk(&program, "rotary", &Walk::over(&to, tensors.map(Some)), MAX_STEPS, args)?;
+        Ok(output)
+    }
+}
