@@ -1,0 +1,162 @@
+//! Every change that is made to the published candle-core. The backend itself is in `src/rocm`.
+
+use roctane_candle_graft::Change::{After, Append, Prologue, ReplaceAll, TwinMetal};
+use roctane_candle_graft::Edit;
+
+pub const EDITS: &[Edit] = &[
+    // Being included.
+    Edit { name: "`include!` takes no inner doc comments", files: &["src/lib.rs"], change: ReplaceAll("//!", "//") },
+    Edit {
+        name: "`crate::bail!` cannot name an included macro, so that gets another name",
+        files: &["src/error.rs"],
+        change: ReplaceAll("macro_rules! bail ", "#[doc(hidden)] macro_rules! __bail "),
+    },
+    Edit { name: "it can name a re-export", files: &["src/error.rs"], change: Append("pub use __bail as bail;") },
+    // The device.
+    Edit {
+        name: "wherever there is Metal, there is ROCm",
+        files: &[
+            "src/custom_op.rs",
+            "src/device.rs",
+            "src/display.rs",
+            "src/error.rs",
+            "src/quantized/ggml_file.rs",
+            "src/quantized/mod.rs",
+            "src/storage.rs",
+            "src/tensor.rs",
+        ],
+        change: TwinMetal(&["as_metal_device"]),
+    },
+    Edit {
+        name: "the twins' storage",
+        files: &["src/custom_op.rs", "src/storage.rs"],
+        change: Append("use crate::RocmStorage;"),
+    },
+    Edit { name: "the twins' error", files: &["src/error.rs"], change: Append("use crate::RocmError;") },
+    Edit {
+        name: "the twins' quantized storage",
+        files: &["src/quantized/mod.rs"],
+        change: Append("pub use crate::rocm::quantized as rocm;"),
+    },
+    Edit {
+        name: "`rocm_is_available`",
+        files: &["src/utils.rs"],
+        change: Append("pub use crate::rocm::is_available as rocm_is_available;"),
+    },
+    Edit {
+        name: "a ROCm device is no Metal device",
+        files: &["src/device.rs"],
+        change: After("Self::Metal(d) => Ok(d),", r#"Self::Rocm(_) => crate::bail!("expected a metal device, got rocm"),"#),
+    },
+    Edit {
+        name: "a custom op with no `rocm_fwd` says what to do",
+        files: &["src/custom_op.rs"],
+        change: ReplaceAll(
+            "no rocm implementation for {}",
+            "the custom op `{}` has no `rocm_fwd`; write one, or move its tensors to the CPU",
+        ),
+    },
+    // What Metal lacks, or has only behind its feature.
+    Edit {
+        name: "copies between ROCm devices",
+        files: &["src/tensor.rs"],
+        change: After(
+            "let storage = match (&*self.storage(), device) {",
+            "(Storage::Rocm(storage), Device::Rocm(rocm)) => Storage::Rocm(storage.to_device(rocm)?),",
+        ),
+    },
+    Edit {
+        name: "types of fewer than 8 bits are stored",
+        files: &["src/safetensors.rs"],
+        change: ReplaceAll(
+            "let storage = match device {",
+            "let storage = match device { Device::Rocm(device) => Storage::Rocm(device.upload(data, dtype)?),",
+        ),
+    },
+    Edit {
+        name: "sorting",
+        files: &["src/sort.rs"],
+        change: After(
+            "impl crate::CustomOp1 for ArgSort {",
+            "fn rocm_fwd(&self, storage: &crate::RocmStorage, layout: &crate::Layout)
+             -> Result<(crate::RocmStorage, crate::Shape)> { storage.arg_sort(layout, self.asc) }",
+        ),
+    },
+    Edit {
+        name: "mixtures of quantized experts",
+        files: &["src/quantized/mod.rs"],
+        change: Prologue(
+            "QTensor::indexed_moe_forward",
+            "if let QStorage::Rocm(storage) = &self.storage { return storage.experts(&self.shape, x, ids); }",
+        ),
+    },
+    // Speed.
+    Edit {
+        name: "a grouped 1-D convolution is one launch",
+        files: &["src/conv.rs"],
+        change: Prologue(
+            "Tensor::conv1d_with_algo",
+            "if groups > 1 && crate::rocm::fused::applies(&[self, kernel]) {
+                 return crate::rocm::fused::conv::<1>(self, kernel, None, [padding, stride, dilation, groups]);
+             }",
+        ),
+    },
+    Edit {
+        name: "a grouped 2-D convolution is one launch",
+        files: &["src/conv.rs"],
+        change: Prologue(
+            "Tensor::conv2d_with_algo",
+            "if groups > 1 && crate::rocm::fused::applies(&[self, kernel]) {
+                 return crate::rocm::fused::conv::<2>(self, kernel, None, [padding, stride, dilation, groups]);
+             }",
+        ),
+    },
+    Edit {
+        name: "a grouped transposed convolution is not split",
+        files: &["src/conv.rs"],
+        change: Prologue(
+            "Tensor::conv_transpose1d",
+            "if groups > 1 && crate::rocm::fused::applies(&[self, kernel]) {
+                 return crate::rocm::fused::conv_transpose(self, kernel, [padding, stride, dilation, groups], output_padding);
+             }",
+        ),
+    },
+    Edit {
+        name: "joined and padded images stay channels last",
+        files: &["src/tensor_cat.rs"],
+        change: After(
+            "crate::op::Op::Cat(args, dim));",
+            "if let Some(storage) = crate::rocm::fused::cat_images(args, dim, &shape)? {
+                 return Ok(crate::tensor::from_storage(storage, shape, op, false));
+             }",
+        ),
+    },
+    Edit {
+        name: "mapped files are also open for the fast loader",
+        files: &["src/safetensors.rs"],
+        change: After("pub struct MmapedSafetensors {", "files: crate::rocm::Files,"),
+    },
+    Edit {
+        name: "one mapped file is opened",
+        files: &["src/safetensors.rs"],
+        change: After("routing: None,", "files: crate::rocm::Files::open(&[p]),"),
+    },
+    Edit {
+        name: "several mapped files are opened",
+        files: &["src/safetensors.rs"],
+        change: After("routing: Some(routing),", "files: crate::rocm::Files::open(paths),"),
+    },
+    Edit {
+        name: "mapped files are read by the fast loader",
+        files: &["src/safetensors.rs"],
+        change: Prologue(
+            "MmapedSafetensors::load",
+            "if let Some(tensor) = self.files.load(name, dev)? { return Ok(tensor); }",
+        ),
+    },
+    Edit {
+        name: "what comes from safetensors counts as weights",
+        files: &["src/safetensors.rs"],
+        change: Prologue("convert", "let _scope = crate::rocm::WeightScope::enter();"),
+    },
+];
