@@ -116,3 +116,54 @@ impl Problem<'_> {
         best
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use roctane::{Chip, MatrixPath};
+
+    use super::*;
+    use crate::Model;
+    use crate::network::{Step, lower};
+    use crate::tiling::{Geometry, Speed, tiles};
+
+    fn demo_steps() -> [(Vec<Step>, [usize; 2]); 2] {
+        let model = Model::open("../roctane-cli/demo/mini-kl").unwrap();
+        [(lower(&model.decoder().unwrap().network), [131, 97]), (lower(&model.encoder().unwrap().network), [1048, 776])]
+    }
+
+    fn problem(steps: &[Step], input: [usize; 2]) -> Problem<'_> {
+        let speed = Speed::of(&Chip::from_arch("gfx1100").unwrap(), MatrixPath::Wmma);
+        Problem { geometry: Geometry::new(steps, input), images: 1, element_bytes: 2, on_host: true, speed, slack: 1.0 }
+    }
+
+    #[test]
+    fn more_room_is_never_slower_and_the_least_room_is_the_least() {
+        for (steps, input) in demo_steps() {
+            let problem = problem(&steps, input);
+            let (whole, least) = (problem.whole(), problem.least_room());
+            assert!(problem.fastest(least - 1.0).is_none());
+            let rooms = (0..=8).map(|step| least * (whole.bytes() / least).powf(f64::from(step) / 8.0) + 1.0);
+            let schedules: Vec<_> = rooms.map(|room| (room, problem.fastest(room).unwrap())).collect();
+            assert!(schedules.iter().all(|(room, schedule)| schedule.bytes() <= *room));
+            assert!(schedules.is_sorted_by(|a, b| a.1.seconds() >= b.1.seconds()));
+            assert!(schedules[0].1.seconds() > 2.0 * whole.seconds() && schedules[8].1.seconds() <= whole.seconds());
+        }
+    }
+
+    #[test]
+    fn a_pass_makes_each_pixel_once_and_nothing_more() {
+        for (steps, input) in demo_steps() {
+            let problem = problem(&steps, input);
+            for pass in
+                problem.fastest(3.0 * problem.least_room()).unwrap().passes.iter().filter(|pass| pass.to > pass.from)
+            {
+                let size = problem.geometry.sizes[pass.to];
+                let made = |area| {
+                    problem.geometry.reaches(pass.from, pass.to, area).pop().unwrap().map(|reach| reach.writes.len())
+                };
+                let pixels: usize = tiles(size, pass.tile).map(made).map(|[height, width]| height * width).sum();
+                assert_eq!((pixels, tiles(size, pass.tile).count()), (size[0] * size[1], pass.tiles), "{pass:?}");
+            }
+        }
+    }
+}
