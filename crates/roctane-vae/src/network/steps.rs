@@ -7,6 +7,7 @@ use roctane::Activation;
 use crate::model::layers::{Conv, Layer, Network, Norm, Pool};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a network has a few dozen steps")]
 pub(crate) enum Op {
     /// Brings the caller's values to the network's range, type and layout. Any channels past the `given` are zero.
     Enter {
