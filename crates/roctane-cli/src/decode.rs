@@ -29,8 +29,8 @@ pub struct Args {
     #[arg(long)]
     scaled: bool,
 
-    /// The scale and shift, for a model with no config: sd15, sdxl, sd3, flux1 or SCALE[:SHIFT]
-    #[arg(long, requires = "scaled")]
+    /// The scale and shift, where the model does not give them: sd15, sdxl, sd3, flux1 or SCALE[:SHIFT]
+    #[arg(long)]
     scaling: Option<Scaling>,
 
     /// Print what ran as one JSON object
@@ -46,6 +46,9 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     let latent = Latent::read(&args.latent, if args.scaled { LatentRange::Sampler } else { LatentRange::Vae })?;
     let mut model = args::open_model(&args.model)?;
     if let Some(scaling) = args.scaling {
+        if !args.scaled && !model.uses_sampler_range() {
+            return Err("this model applies --scaling only to a sampler's latent; add --scaled, or leave it out".into());
+        }
         model = model.with_scaling(scaling);
     }
     let shape = model.decoded_shape(&latent)?;

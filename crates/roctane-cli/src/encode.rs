@@ -52,5 +52,8 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     if (kept_height, kept_width) != (height, width) {
         terminal::say(format_args!("cropped {width}x{height} to its middle {kept_width}x{kept_height}"));
     }
+    if model.uses_sampler_range() && args.out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("latent")) {
+        terminal::say("a tiny encoder's latent is in the sampler's range; for ComfyUI, encode with the full VAE");
+    }
     Summary { device: &device, report, elapsed, shape, outputs: vec![args.out] }.show(args.json)
 }

@@ -78,7 +78,7 @@ impl Decoder {
     fn on_device(&self, latent: &Tensor, range: LatentRange, progress: Option<Callback>) -> Result<(Tensor, Report)> {
         let shape = tensor_shape("latent", latent)?;
         let shapes = [shape, self.model.decoded_shape_of(shape)?];
-        let scalings = if range == LatentRange::Sampler { self.model.scalings()? } else { &[] };
+        let scalings = self.model.scalings(range)?;
         self.engine.run_on_device(("latent", latent), scalings, shapes, progress)
     }
 }

@@ -29,7 +29,7 @@ pub enum Error {
     },
 
     /// A file does not hold what it should, or holds something that is not supported.
-    #[error("{}: {problem}", path.display())]
+    #[error("{}: {}", path.display(), problem.replace(char::is_control, "?"))]
     #[non_exhaustive]
     File {
         /// The file or folder.
@@ -56,7 +56,7 @@ pub enum Error {
 
     /// A latent is in the sampler's range, and the model's files do not say how to undo that.
     #[error(
-        "the latent is in the sampler's range, but {} has no config that gives its scale{}; \
+        "the latent is in the sampler's range, but {} has no config.json that gives its scale{}; \
          name it with --scaling or Model::with_scaling",
         path.display(), lookalikes(*channels)
     )]
@@ -160,7 +160,7 @@ fn lookalikes(channels: usize) -> &'static str {
 /// Joins the first few of `items` for a message, and counts the rest.
 pub(crate) fn list(items: &[impl AsRef<str>], separator: &str) -> String {
     const SHOWN: usize = 12;
-    let shown: Vec<_> = items.iter().take(SHOWN).map(|item| item.as_ref().replace(char::is_control, "?")).collect();
+    let shown: Vec<_> = items.iter().take(SHOWN).map(AsRef::as_ref).collect();
     match items.len().saturating_sub(SHOWN) {
         0 => shown.join(separator),
         more => format!("{}{separator}and {more} more", shown.join(separator)),

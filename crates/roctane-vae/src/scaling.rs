@@ -38,6 +38,11 @@ impl Scaling {
         value / self.scale + self.shift
     }
 
+    /// The scaling whose [`undo`](Self::undo) goes from the VAE's range to the sampler's.
+    pub(crate) fn reversed(self) -> Self {
+        Self { scale: self.scale.recip(), shift: -self.shift * self.scale }
+    }
+
     /// The factor and the term that [`undo`](Self::undo) applies.
     pub(crate) fn inverse(self) -> (f32, f32) {
         (self.scale.recip(), self.shift)

@@ -170,7 +170,7 @@ pub enum Error {
     },
 
     /// A file of weights, of rules or of tuning cannot be used.
-    #[error("{} {problem}", .path.display())]
+    #[error("{} {}", .path.display(), .problem.replace(char::is_control, "?"))]
     InvalidFile {
         /// The file.
         path: PathBuf,

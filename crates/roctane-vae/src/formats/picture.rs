@@ -1,11 +1,14 @@
 //! PNG, JPEG and WebP.
 
-use std::io::{self, BufReader, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 
 use image::codecs::png::{CompressionType, FilterType, PngEncoder};
 use image::metadata::Orientation;
-use image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageEncoder, ImageError, ImageReader, Limits};
+use image::{
+    DynamicImage, ExtendedColorType, ImageDecoder, ImageEncoder, ImageError, ImageFormat, ImageReader, Limits,
+};
 
 use super::{Array, failed_download, open, read_start};
 use crate::{Error, Result};
@@ -15,12 +18,16 @@ const MAX_PIXELS: u64 = 1 << 28;
 
 /// Reads a picture as upright RGB planes from -1 to 1. Its first bytes, not its name, say which format it is.
 pub(crate) fn read(path: &Path) -> Result<Array> {
-    let reader = ImageReader::new(BufReader::new(open(path)?.0)).with_guessed_format().map_err(Error::reading(path))?;
+    let (file, length) = open(path)?;
+    let reader = ImageReader::new(BufReader::new(file)).with_guessed_format().map_err(Error::reading(path))?;
     if !reader.format().is_some_and(|format| format.reading_enabled()) {
         let other = "this is not a PNG, JPEG or WebP picture; convert it to one of them";
         return Err(Error::file(path, failed_download(&read_start(path, 64)?).unwrap_or(other)));
     }
-    let picture = decode(reader).map_err(|problem| Error::file(path, problem))?;
+    if reader.format() == Some(ImageFormat::Jpeg) && find_jpeg_end(BufReader::new(open(path)?.0)).is_err() {
+        return Err(Error::file(path, "the JPEG is damaged or truncated: it has no end marker; copy it again"));
+    }
+    let picture = decode(reader, length).map_err(|problem| Error::file(path, problem))?;
     let shape = vec![3, picture.height() as usize, picture.width() as usize];
     let values = match picture.color().bytes_per_pixel() / picture.color().channel_count() {
         1 => planes(&picture.into_rgb8(), u8::MAX.into()),
@@ -29,21 +36,47 @@ pub(crate) fn read(path: &Path) -> Result<Array> {
     Ok(Array { shape, values })
 }
 
-fn decode(mut reader: ImageReader<impl io::BufRead + io::Seek>) -> std::result::Result<DynamicImage, String> {
+fn decode(mut reader: ImageReader<BufReader<File>>, length: u64) -> std::result::Result<DynamicImage, String> {
     let damaged = |error: ImageError| format!("the picture is damaged or truncated: {}", error.to_string().trim());
     let mut limits = Limits::default();
     limits.max_alloc = Some(8 * MAX_PIXELS);
     reader.limits(limits);
+    let is_jpeg = reader.format() == Some(ImageFormat::Jpeg);
     let mut decoder = reader.into_decoder().map_err(damaged)?;
     let (width, height) = decoder.dimensions();
     if u64::from(width) * u64::from(height) > MAX_PIXELS {
         return Err(format!("the picture is {width}x{height}, past the limit of {MAX_PIXELS} pixels"));
+    }
+    // Each block of 8x8 pixels takes at least a bit. The decoder would make up the missing ones.
+    if is_jpeg && u64::from(width) * u64::from(height) / (64 * 8) > length {
+        return Err(format!("the JPEG is damaged: {length} bytes cannot hold {width}x{height} pixels; copy it again"));
     }
     // Viewers show a picture with damaged EXIF data as it is stored.
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
     let mut picture = DynamicImage::from_decoder(decoder).map_err(damaged)?;
     picture.apply_orientation(orientation);
     Ok(picture)
+}
+
+/// Walks the segments to the end marker, because the decoder paints what a truncated JPEG lacks in grey.
+fn find_jpeg_end(mut stream: BufReader<File>) -> io::Result<()> {
+    let mut bytes = [0; 2];
+    loop {
+        stream.skip_until(0xff)?;
+        stream.read_exact(&mut bytes[..1])?;
+        match bytes[0] {
+            0xd9 => return Ok(()),
+            // Padding before a marker.
+            0xff => stream.seek_relative(-1)?,
+            // An escaped byte of the scan, and the markers that have no length.
+            0 | 1 | 0xd0..=0xd8 => {}
+            // A segment may hold a thumbnail, which has an end marker of its own.
+            _ => {
+                stream.read_exact(&mut bytes)?;
+                stream.seek_relative(u16::from_be_bytes(bytes).saturating_sub(2).into())?;
+            }
+        }
+    }
 }
 
 fn planes<T: Copy + Into<f32>>(rgb: &[T], white: f32) -> Vec<f32> {

@@ -32,6 +32,11 @@ impl Config {
         self.0.get(key).is_some_and(|value| !value.is_null())
     }
 
+    /// Whether diffusers wrote this config and would give `key` its default.
+    pub fn omits(&self, key: &str) -> bool {
+        self.states("_class_name") && !self.0.contains_key(key)
+    }
+
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, String> {
         let Some(value) = self.0.get(key) else { return Ok(None) };
         serde_json::from_value(whole_numbers(value)).map_err(|error| format!("config.json has a bad {key}: {error}"))

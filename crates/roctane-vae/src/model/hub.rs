@@ -46,7 +46,11 @@ fn is_repository_name(name: &str) -> bool {
 }
 
 fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    env::var(name).ok().and_then(trimmed)
+}
+
+fn trimmed(text: String) -> Option<String> {
+    Some(text.trim_start_matches('\u{feff}').trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 fn path_variable(name: &str) -> Option<PathBuf> {
@@ -70,7 +74,8 @@ fn fetch(name: &str, progress: &mut dyn FnMut(Progress)) -> Fetched<PathBuf> {
         return usable.ok_or_else(|| "it is not in the cache, and HF_HUB_OFFLINE is set".into());
     }
 
-    let token = variable("HF_TOKEN").or_else(|| Cache::new(home?.join("hub")).token());
+    let token_file = path_variable("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")));
+    let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(token_file?).ok().and_then(trimmed));
     let client = Client::new(name, token);
     let listing = match (client.listing(), usable) {
         (Err(_), Some(snapshot)) => return Ok(snapshot),

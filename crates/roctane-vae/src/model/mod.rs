@@ -79,16 +79,26 @@ impl Model {
 
     /// Sets how latents in [`LatentRange::Sampler`] are scaled, in place of what the config says. A lone file cannot
     /// tell: Stable Diffusion 1.5 and SDXL differ in nothing else, and nor do SD3 and FLUX.1.
+    ///
+    /// A model that [uses the sampler's range](Self::uses_sampler_range) needs no scaling for those latents. There it
+    /// says that latents in [`LatentRange::Vae`] are a full VAE's, to be scaled before they are decoded.
     #[must_use]
     pub fn with_scaling(self, scaling: Scaling) -> Self {
-        Self { range: SamplerRange::Scaled(scaling), ..self }
+        let native = self.uses_sampler_range();
+        Self {
+            range: if native { SamplerRange::Native(scaling.reversed()) } else { SamplerRange::Scaled(scaling) },
+            ..self
+        }
+    }
+
+    /// Whether the model's own latents are in the sampler's range, as those of the tiny autoencoders before TAEF2 are.
+    pub fn uses_sampler_range(&self) -> bool {
+        self.either_half().is_some_and(|(_, half)| half.network.is_tiny()) && self.latent_channels() != FLUX2_CHANNELS
     }
 
     /// The shape of the image that `latent` decodes to, or why this model cannot decode it.
     pub fn decoded_shape(&self, latent: &Latent) -> Result<[usize; 4]> {
-        if latent.range() == LatentRange::Sampler {
-            self.scalings()?;
-        }
+        self.scalings(latent.range())?;
         self.decoded_shape_of(latent.shape())
     }
 
@@ -143,17 +153,17 @@ impl Model {
     /// `latent`, checked and in the range that the decoder takes.
     pub(crate) fn decoder_input<'a>(&self, latent: &'a Latent) -> Result<Cow<'a, Latent>> {
         self.decoded_shape(latent)?;
-        let [_, channels, height, width] = latent.shape();
-        if latent.from_comfy && self.decoder()?.network.is_tiny() && channels != FLUX2_CHANNELS {
-            tracing::warn!(
-                "ComfyUI saves latents in a full VAE's range, but a tiny autoencoder takes the sampler's; \
-                 unless a tiny encoder made this latent, decode it with the full VAE"
-            );
-        }
-        if latent.range() == LatentRange::Vae {
+        let ([_, _, height, width], scalings) = (latent.shape(), self.scalings(latent.range())?);
+        if scalings.is_empty() {
+            if latent.from_comfy && self.uses_sampler_range() {
+                tracing::warn!(
+                    "ComfyUI saves latents in a full VAE's range, but this tiny autoencoder takes the sampler's; \
+                     unless a tiny encoder made this latent, name its family with --scaling, such as sdxl"
+                );
+            }
             return Ok(Cow::Borrowed(latent));
         }
-        let planes = latent.values().chunks_exact(height * width).zip(self.scalings()?.iter().cycle());
+        let planes = latent.values().chunks_exact(height * width).zip(scalings.iter().cycle());
         let values = planes.flat_map(|(plane, scaling)| plane.iter().map(|&value| scaling.undo(value)));
         Latent::new(values.collect(), latent.shape(), LatentRange::Vae).map(Cow::Owned)
     }
@@ -169,10 +179,13 @@ impl Model {
         })
     }
 
-    /// One scaling for all channels, or one for each.
-    pub(crate) fn scalings(&self) -> Result<&[Scaling]> {
+    /// What to undo so that the decoder takes a latent in `range`: nothing, one scaling, or one for each channel.
+    pub(crate) fn scalings(&self, range: LatentRange) -> Result<&[Scaling]> {
         let channels = self.decoder()?.network.in_channels;
         match &self.range {
+            SamplerRange::Native(_) if range == LatentRange::Sampler => Ok(&[]),
+            SamplerRange::Native(scaling) => Ok(std::slice::from_ref(scaling)),
+            _ if range == LatentRange::Vae => Ok(&[]),
             SamplerRange::Scaled(scaling) => Ok(std::slice::from_ref(scaling)),
             SamplerRange::Normalised(scalings) => Ok(scalings),
             SamplerRange::Unknown => Err(Error::UnknownScaling { path: self.path.clone(), channels }),

@@ -9,6 +9,8 @@ pub(super) enum SamplerRange {
     Scaled(Scaling),
     /// A scale and shift for each channel, from `latents_mean` and `latents_std`.
     Normalised(Vec<Scaling>),
+    /// A tiny decoder takes the sampler's latents as they are. The scaling brings a full VAE's latents to it.
+    Native(Scaling),
     /// Only the caller can tell.
     Unknown,
     /// FLUX.2 normalises 2x2 patches with the statistics of a batch norm.
@@ -33,6 +35,10 @@ impl SamplerRange {
             }
             // The tiny autoencoders were trained on the sampler's latents.
             (None, (None, None)) if decoder.is_tiny() => Ok(Self::Scaled(Scaling::NONE)),
+            // Stable Diffusion 1 and 2 were published before configs had this key, and diffusers takes their scale.
+            (None, (None, None)) if config.omits("scaling_factor") && decoder.in_channels == 4 => {
+                Ok(Self::Scaled(Scaling::SD15))
+            }
             _ => Ok(Self::Unknown),
         }
     }
