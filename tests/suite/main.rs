@@ -2,6 +2,7 @@
 
 mod devices;
 mod faults;
+mod files;
 mod general;
 mod loading;
 mod memory;

@@ -1,4 +1,28 @@
 //! An embeddable tensor runtime for AMD GPUs.
+//!
+//! A [`Device`] is opened with [`DeviceOptions`], and every op is one of its methods. Ops queue their work and return a
+//! [`Tensor`] at once; reading a tensor waits.
+//!
+//! ```
+//! use roctane::{Binary, Device, DeviceOptions};
+//!
+//! // `DeviceOptions::new()` alone takes the best GPU. The simulator needs none.
+//! let device = Device::open(DeviceOptions::new().device("sim:gfx1100".parse()?))?;
+//! let x = device.tensor_from_slice(&[1.0f32, 2.0, 3.0], &[3])?;
+//! assert_eq!(device.binary(Binary::Mul, &x, &x)?.to_vec::<f32>()?, [1.0, 4.0, 9.0]);
+//! # Ok::<(), roctane::Error>(())
+//! ```
+//!
+//! # Design
+//! - HIP and hiprtc are loaded at run time, so a build needs no ROCm and one binary serves HIP 6 and 7.
+//! - Kernels are compiled on first use and cached on disk. They never depend on a size, so a new size compiles nothing.
+//! - The driver is only given pinned memory of the runtime's own, because copies from a file mapping can crawl.
+//! - The allocator, the budget and the [`ConvPolicy`] belong to a device and not to the process, so that one model's
+//!   needs do not slow another.
+//! - [`Device::plan`] measures a job before it runs, so memory runs out at the start or not at all.
+//!
+//! # Cargo features
+//! - `cuda`: the same kernels on NVIDIA GPUs.
 
 mod chip;
 mod compile;

@@ -8,6 +8,7 @@ use roctane_sim::Machine;
 use serde_json::{Value, json};
 
 use super::{Layer, radeon, ran};
+use crate::files::mutations;
 use crate::support;
 
 fn open(machine: &Machine, file: &Path) -> (Device, Layer) {
@@ -106,6 +107,23 @@ fn a_file_that_is_damaged_newer_or_another_s_is_ignored_by_auto_and_never_overwr
     assert!(
         tune(&open(&radeon().build(), &file.join("inside"))).unwrap_err().to_string().contains("cannot be written")
     );
+}
+
+#[test]
+fn whatever_a_mutated_file_holds_auto_convolves_rightly() {
+    let (machine, folder) = (radeon().build(), tempfile::tempdir().unwrap());
+    let file = folder.path().join("tuning.json");
+    tune(&open(&machine, &file)).unwrap();
+    crown(&file, json!({ "algorithm": "vendor", "engine": "MIOpen 3.4.0", "solution": 91 }));
+    mutations::feed(&file, usize::MAX, 60, || {
+        let (device, layer) = open(&machine, &file);
+        layer.check(&device);
+        // Only tuning reports a fault in the file, which it reads before it finds that there is nothing to tune.
+        match device.tune(|| device.synchronize(), |_| {}) {
+            Err(error @ Error::InvalidFile { .. }) => Err(error),
+            _ => Ok(()),
+        }
+    });
 }
 
 #[test]

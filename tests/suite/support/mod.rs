@@ -3,7 +3,7 @@
 //! `ROCTANE_TEST_DEVICE` names the device of every test that needs no particular one. It is `sim:gfx1100` unless set,
 //! so the same binary tests a real GPU with `ROCTANE_TEST_DEVICE=rocm:0`.
 
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports, reason = "the command's tests share this module, and use a part of it")]
 
 mod values;
 mod weights;
@@ -13,7 +13,6 @@ use std::path::PathBuf;
 
 use roctane::{Device, DeviceOptions, Selector};
 use roctane_sim::Machine;
-#[allow(unused_imports)]
 pub use values::{Seeded, property_config, relative_error};
 pub use weights::{f32_bytes, unpadded_file};
 

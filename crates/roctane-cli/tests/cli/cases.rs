@@ -1,0 +1,97 @@
+//! The reference cases and the demo, through the command.
+
+use std::fs;
+
+use roctane_vae::{Image, Latent, LatentRange};
+use serde_json::Value;
+
+use crate::support::relative_error;
+use crate::{Folder, Run, data};
+
+fn cases(list: &str) -> Vec<Value> {
+    let cases: Vec<Value> = serde_json::from_slice(&fs::read(data(list)).unwrap()).unwrap();
+    assert!(!cases.is_empty());
+    cases
+}
+
+/// The two large cases differ from `one-pixel` only in size. The suite decodes both, and the demo is one of them.
+#[test]
+fn every_decode_case_is_within_tolerance() {
+    let folder = Folder::new();
+    for case in cases("cases.json").iter().filter(|case| case["name"] != "photo" && case["name"] != "two-tone") {
+        let [name, model, latent, expected] =
+            ["name", "model", "latent", "expected"].map(|key| case[key].as_str().unwrap());
+        let flags = case["flags"].as_array().unwrap().iter().map(|flag| flag.as_str().unwrap());
+        let line = format!("decode --model @{model} --latent @{latent} --out out.safetensors --dtype f32");
+        folder.roctane(&line).args(flags).succeeds();
+        let [found, expected] = [folder.path("out.safetensors"), data(expected)].map(|path| Image::read(path).unwrap());
+        assert_eq!(found.shape(), expected.shape(), "{name}");
+        let error = relative_error(found.values(), expected.values());
+        assert!(error <= 1e-4, "{name}: {error}");
+    }
+}
+
+#[test]
+fn every_encode_case_is_within_tolerance() {
+    let folder = Folder::new();
+    for case in cases("encode-cases.json") {
+        let [name, model, image, expected] =
+            ["name", "model", "image", "expected"].map(|key| case[key].as_str().unwrap());
+        folder.roctane(&format!("encode --model @{model} --image @{image} --out out.latent --dtype f32")).succeeds();
+        let [found, expected] =
+            [folder.path("out.latent"), data(expected)].map(|path| Latent::read(path, LatentRange::Vae).unwrap());
+        assert_eq!(found.shape(), expected.shape(), "{name}");
+        let error = relative_error(found.values(), expected.values());
+        assert!(error <= 1e-4, "{name}: {error}");
+    }
+}
+
+#[test]
+fn json_says_what_ran_and_a_batch_is_numbered() {
+    let folder = Folder::new();
+    let line = "decode --model @sd --latent @comfy.latent --dtype BF16 --memory-budget 64mib --json --out";
+    let report = folder.roctane(line).arg("été 1.PNG").json(0);
+    assert_eq!(folder.names(), ["été 1-0.PNG", "été 1-1.PNG"]);
+    assert_eq!([&report["device"], &report["dtype"], &report["matrix"]], ["sim:gfx1100", "bf16", "wmma"]);
+    assert_eq!(report["tiles"], 1);
+    assert!(report["seconds"].as_f64().unwrap() > 0.0);
+    assert!((1..=64 << 20).contains(&report["peak_bytes"].as_u64().unwrap()));
+    assert!(report["convolutions"]["builtin"].as_u64().unwrap() > 20, "{report}");
+}
+
+#[test]
+fn a_picture_survives_encoding_and_decoding() {
+    let folder = Folder::new();
+    let model = "--model @../../crates/roctane-cli/demo/mini-kl --dtype f32";
+    Image::read(data("encode-mini-kl.image.safetensors")).unwrap().write(folder.path("in.png")).unwrap();
+    let messages = folder.roctane(&format!("encode {model} --image in.png --out z.npy")).succeeds().err;
+    assert!(messages.contains("cropped 77x107 to its middle 72x104"), "{messages}");
+    folder.roctane(&format!("decode {model} --latent z.npy --out out.png")).succeeds();
+    let [before, after] = ["in.png", "out.png"].map(|name| Image::read(folder.path(name)).unwrap());
+    let rows = before.values().chunks(107 * 77).flat_map(|plane| plane.chunks(77).skip(1).take(104));
+    let middle: Vec<f32> = rows.flat_map(|row| &row[2..74]).copied().collect();
+    let error = relative_error(after.values(), &middle);
+    assert!(error < 0.25, "{error}");
+}
+
+#[test]
+fn with_no_gpu_the_demo_says_so_and_draws_the_photograph() {
+    let folder = Folder::new();
+    let streams = folder.roctane("demo").env_remove("ROCTANE_DEVICE").succeeds();
+    assert!(streams.out.is_empty() && streams.err.contains("no GPU") && streams.err.contains("sim:gfx1100"));
+    let [found, expected] =
+        [folder.path("demo.png"), data("photo.expected.safetensors")].map(|path| Image::read(path).unwrap());
+    assert_eq!(found.shape(), expected.shape());
+    let half_a_level = 1.01 / 255.0;
+    assert!(found.values().iter().zip(expected.values()).all(|(a, b)| (a - b.clamp(-1.0, 1.0)).abs() <= half_a_level));
+}
+
+#[test]
+fn a_comfy_latent_and_a_tiny_autoencoder_get_a_warning_until_the_family_is_named() {
+    let folder = Folder::new();
+    let encode = "encode --model @tiny --dtype f32 --image @encode-tiny.image.safetensors --out z.latent";
+    assert!(folder.roctane(encode).succeeds().err.contains("for ComfyUI, encode with the full VAE"));
+    let mut decode = folder.roctane("decode --model @tiny --dtype f32 --latent z.latent --out out.png");
+    assert!(decode.succeeds().err.contains("--scaling"));
+    assert!(decode.args(["--scaling", "sdxl"]).succeeds().err.starts_with("wrote out.png"));
+}
