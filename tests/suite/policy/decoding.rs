@@ -2,12 +2,12 @@
 
 use roctane::ConvAlgorithm::{self, Builtin, Im2col, Vendor};
 use roctane::{ConvPolicy, Device};
-use roctane_vae::{Error, Precision, Report};
+use roctane_vae::{Error, Model, Precision, Report};
 use rstest::rstest;
 
 use super::has;
 use crate::support;
-use crate::vae::{Case, EncodeCase};
+use crate::vae::{Case, EncodeCase, decoder, seeded_latent};
 
 #[track_caller]
 fn assert_only(report: &Report, algorithm: ConvAlgorithm) {
@@ -29,7 +29,7 @@ fn a_forced_algorithm_decodes_and_encodes(#[values(Vendor, Im2col)] algorithm: C
 }
 
 #[rstest]
-fn a_forced_algorithm_decodes_in_tiles_within_the_least_budget_that_is_named(
+fn a_forced_algorithm_decodes_within_the_least_budget_that_is_named(
     #[values(Vendor, Im2col)] algorithm: ConvAlgorithm,
 ) {
     let open = |budget| Device::open(support::options().memory_budget(budget).conv_policy(algorithm)).unwrap();
@@ -41,8 +41,22 @@ fn a_forced_algorithm_decodes_in_tiles_within_the_least_budget_that_is_named(
         panic!("4 KiB is no room");
     };
     let report = case.check(&case.decoder(&open(least), Precision::F32));
-    assert!(report.tiles > 1 && report.peak_bytes <= least, "{report:?}");
+    assert!(report.peak_bytes <= least, "{report:?}");
     assert_only(&report, algorithm);
+}
+
+#[rstest]
+fn a_forced_algorithm_decodes_in_exact_tiles(#[values(Vendor, Im2col)] algorithm: ConvAlgorithm) {
+    let budget = 900 << 10;
+    let device = Device::open(support::options().memory_budget(budget).conv_policy(algorithm)).unwrap();
+    if has(&device, algorithm) {
+        let (model, latent) = (Model::open(support::data("sd")).unwrap(), seeded_latent([1, 4, 19, 14]));
+        let (expected, _) = decoder(&support::device(), &model, Precision::F32).decode(&latent).unwrap();
+        let case = Case { model, latent, expected };
+        let report = case.check(&case.decoder(&device, Precision::F32));
+        assert!(report.tiles > 1 && report.peak_bytes <= budget, "{report:?}");
+        assert_only(&report, algorithm);
+    }
 }
 
 #[test]

@@ -21,7 +21,7 @@ fn radeon() -> MachineBuilder {
 }
 
 /// Whether the device can run `algorithm`, or false after [`support::skip`].
-fn has(device: &Device, algorithm: ConvAlgorithm) -> bool {
+pub fn has(device: &Device, algorithm: ConvAlgorithm) -> bool {
     device.conv_engine(algorithm).inspect_err(|error| support::skip(&format!("a library ({error})"))).is_ok()
 }
 

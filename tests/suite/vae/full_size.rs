@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use roctane::{ConvAlgorithm, ConvPolicy};
 use roctane_vae::{Decoder, Precision, Report};
 
 use super::{decoder, encoder, least_budget};
@@ -47,6 +48,19 @@ fn every_launch_of_a_4096_px_decode_is_legal_whole_and_in_2_gib() {
     let (whole, tiled) = (plan(4096, 64 * GIB), plan(4096, 2 * GIB));
     assert!(whole.tiles == 1 && whole.planned_bytes > 16 * GIB, "{whole:?}");
     assert!(tiled.tiles > 1 && tiled.flop < 4.5 * whole.flop, "{tiled:?}");
+}
+
+#[test]
+fn a_forced_algorithm_plans_within_the_same_budgets() {
+    for algorithm in [ConvAlgorithm::Vendor, ConvAlgorithm::Im2col] {
+        if !crate::policy::has(&support::device(), algorithm) {
+            continue;
+        }
+        let plan = |side, budget| ConvPolicy::from(algorithm).scope(|| plan(side, budget));
+        let (whole, tiled) = (plan(1024, 64 * GIB), plan(2048, GIB));
+        assert!(tiled.tiles > 1 && tiled.convolutions.keys().eq([&algorithm]), "{tiled:?}");
+        assert!(whole.tiles == 1 && whole.planned_bytes < GIB + GIB / 2, "{whole:?}");
+    }
 }
 
 #[test]

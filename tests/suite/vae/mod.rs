@@ -35,7 +35,7 @@ fn budgeted(bytes: usize) -> Device {
     Device::open(support::options().memory_budget(bytes)).unwrap()
 }
 
-fn decoder(device: &Device, model: &Model, precision: Precision) -> Decoder {
+pub fn decoder(device: &Device, model: &Model, precision: Precision) -> Decoder {
     Decoder::load(device, model, Options::new().precision(precision)).unwrap()
 }
 
@@ -47,7 +47,7 @@ fn model(name: &str) -> Model {
     Model::open(support::data(name)).unwrap()
 }
 
-fn seeded_latent(shape: [usize; 4]) -> Latent {
+pub fn seeded_latent(shape: [usize; 4]) -> Latent {
     Latent::new(Seeded::new(7).values(shape.iter().product()), shape, LatentRange::Vae).unwrap()
 }
 
@@ -68,9 +68,9 @@ fn entry(list: &Path, name: &str) -> Value {
 
 /// A model, a latent and the image that another implementation made of them.
 pub struct Case {
-    model: Model,
+    pub model: Model,
     pub latent: Latent,
-    expected: Image,
+    pub expected: Image,
 }
 
 impl Case {
