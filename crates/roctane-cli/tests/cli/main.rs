@@ -2,6 +2,7 @@
 
 mod bench;
 mod cases;
+mod convolutions;
 mod hub;
 mod machine;
 mod refusals;
