@@ -19,16 +19,24 @@ const MAX_PIXELS: usize = 1 << 28;
 #[command(next_help_heading = "Device")]
 pub struct Compute {
     /// auto, builtin, vendor, im2col, or a .toml file of rules [default: ROCTANE_CONV, or auto]
-    #[arg(long, value_name = "POLICY")]
-    conv: Option<ConvPolicy>,
+    #[arg(long, value_name = "POLICY", value_parser = policy)]
+    conv: Option<Result<ConvPolicy, String>>,
 
     #[command(flatten)]
     resources: Resources,
 }
 
+/// An unknown name is a mistake of usage. A file that cannot be used is bad input, so its error is kept for later.
+fn policy(text: &str) -> roctane::Result<Result<ConvPolicy, String>> {
+    match text.parse() {
+        Err(error @ roctane::Error::InvalidOption { .. }) => Err(error),
+        policy => Ok(policy.map_err(|error| error.to_string())),
+    }
+}
+
 impl Compute {
     pub fn open(&self, options: DeviceOptions) -> Result<Device> {
-        self.resources.open(self.conv.iter().cloned().fold(options, DeviceOptions::conv_policy))
+        self.resources.open(self.conv.clone().transpose()?.into_iter().fold(options, DeviceOptions::conv_policy))
     }
 
     pub fn load_options(&self) -> Options<'static> {

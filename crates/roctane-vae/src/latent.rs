@@ -48,7 +48,11 @@ impl Latent {
     /// [`LatentRange::Sampler`] is an error: the scale would be undone twice.
     pub fn read(path: impl AsRef<Path>, range: LatentRange) -> Result<Self> {
         let path = path.as_ref();
-        if formats::read_start(path, npy::MAGIC.len() as u64)? != npy::MAGIC {
+        let start = formats::read_start(path, 64)?;
+        if !start.starts_with(npy::MAGIC) {
+            if !tensors::may_start_with(&start) {
+                return Err(Error::file(path, formats::failed_download(&start).unwrap_or(other_format(&start))));
+            }
             return Self::from_safetensors(&WeightFile::open(path)?, range);
         }
         let (file, length) = formats::open(path)?;
@@ -119,6 +123,16 @@ impl Latent {
 impl fmt::Debug for Latent {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Latent").field("shape", &self.shape).field("range", &self.range).finish_non_exhaustive()
+    }
+}
+
+fn other_format(start: &[u8]) -> &'static str {
+    match start {
+        [b'P', b'K', ..] | [0x80, ..] => {
+            "this is an .npz archive, or a PyTorch pickle, which is never opened because it can run code; \
+             save the latent alone with numpy.save"
+        }
+        _ => "this is no latent, or is truncated; give a .safetensors file, a ComfyUI .latent or a .npy",
     }
 }
 

@@ -89,8 +89,11 @@ fn a_file_that_is_no_latent_says_what_it_is() {
     assert_refused(read_back(Tensors([("z".into(), (Dtype::I32, vec![1, 1, 1], vec![0; 4]))].into())), &["I32"]);
     assert_refused(Latent::read(data("sd"), LatentRange::Vae), &["a folder"]);
     let folder = tempdir().unwrap();
-    assert_refused(
-        Latent::read(save(folder.path().join("z.pt"), b"PK\x03\x04\0\0\0\0\0"), LatentRange::Vae),
-        &["pickle"],
-    );
+    for (bytes, cause) in [
+        (&b"PK\x03\x04\0\0\0\0\0"[..], "numpy.save"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "no latent"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ] {
+        assert_refused(Latent::read(save(folder.path().join("z.npy"), bytes), LatentRange::Vae), &["z.npy", cause]);
+    }
 }

@@ -22,6 +22,7 @@ const DECODE: &str = "decode --model @sd --latent @comfy.latent --dtype f32 --ou
 #[case("encode --model @sd --image @encode-sd.image.safetensors --out z.npy", &["no encoder"])]
 #[case("encode --model @tiny --image @cases.json --out z.npy", &["cases.json", "not a PNG"])]
 #[case("encode --model @tiny --image @encode-sd.image.safetensors --out z.png", &["z.png", ".latent"])]
+#[case("decode --model @sd --latent @comfy.latent --out out.png --conv no.toml", &["cannot read no.toml"])]
 #[case("demo --out missing/demo.png", &["does not exist"])]
 #[case("kernels --arch radeon --out objects", &["radeon"])]
 fn bad_input_is_refused_before_the_device(#[case] line: &str, #[case] words: &[&str]) {
@@ -36,6 +37,7 @@ fn bad_input_is_refused_before_the_device(#[case] line: &str, #[case] words: &[&
 #[case("decode --model m --latent l --out o.png --dtype f8")]
 #[case("decode --model m --latent l --out o.png --memory-budget lots")]
 #[case("decode --model m --latent l --out o.png --scaled --scaling sd9")]
+#[case("decode --model m --latent l --out o.png --conv miopen")]
 #[case("demo --device gpu")]
 #[case("bench decode --size 0")]
 #[case("bench decode --runs 0")]

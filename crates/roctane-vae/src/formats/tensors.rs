@@ -9,6 +9,11 @@ use super::{Array, floats, value_count};
 use crate::error::list;
 use crate::{Error, Result};
 
+/// Whether a file's first bytes are a length and the start of a JSON object.
+pub(crate) fn may_start_with(start: &[u8]) -> bool {
+    start.get(8..).is_some_and(|header| header.trim_ascii_start().starts_with(b"{"))
+}
+
 /// The name of the file's one tensor. `what` is the thing that the file should hold.
 pub(crate) fn only_name<'a>(file: &'a WeightFile, what: &str) -> Result<&'a str> {
     let names: Vec<_> = file.names().collect();

@@ -76,7 +76,7 @@ pub(super) fn choose(names: &[String]) -> Result<Choice, String> {
         } else if let Some(pickle) = visible().find(|name| is_pickle(name)) {
             format!(
                 "it holds only the pickle {pickle}, which is never loaded because it can run code; \
-                 convert it in Python with safetensors.torch.save_file(torch.load(PATH, weights_only=True), NEW)"
+                 convert it in Python with `safetensors.torch.save_file(torch.load(PATH, 'cpu', weights_only=True), NEW)`"
             )
         } else {
             "it holds no .safetensors file; name a VAE's file, its diffusers folder or a pipeline folder".into()

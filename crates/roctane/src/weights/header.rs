@@ -99,7 +99,8 @@ fn identify(start: &[u8]) -> Option<&'static str> {
         [] => "is empty; download it again",
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
             "is a PyTorch pickle or a zip archive, which is never opened because a pickle can run code; convert it \
-             with `safetensors.torch.save_file(torch.load(path, weights_only=True), out)`"
+             in Python with `d = torch.load(PATH, 'cpu', weights_only=True); \
+             safetensors.torch.save_file(d.get('state_dict', d), NEW)`"
         }
         [b'G', b'G', b'U', b'F', ..] => "is a GGUF file; use the model's safetensors release",
         _ if text.starts_with(b"version https://git-lfs") => {
