@@ -40,8 +40,10 @@ pub fn run(args: Args, selector: Option<Selector>) -> Result {
 fn open(selector: Option<Selector>) -> Result<Device> {
     let named = selector.clone().or_else(|| env::var("ROCTANE_DEVICE").ok()?.parse().ok());
     match Device::open(selector.into_iter().fold(DeviceOptions::new(), DeviceOptions::device)) {
-        Err(roctane::Error::NoGpu { cause, .. }) if named.unwrap_or_default() == Selector::Auto => {
-            terminal::say(format_args!("no GPU can be used ({cause}), so the demo runs on the CPU, as {SIMULATOR}"));
+        Err(roctane::Error::NoGpu { .. }) if named.unwrap_or_default() == Selector::Auto => {
+            terminal::say(format_args!(
+                "no GPU can be used, so the demo runs on the CPU, as {SIMULATOR}; `roctane doctor` says why"
+            ));
             Ok(Device::open(DeviceOptions::new().device(SIMULATOR.parse()?))?)
         }
         device => Ok(device?),
