@@ -6,7 +6,7 @@
 // keys WAVES_ACROSS * 32 at a time. A VAE's one head is 512 wide, too wide for one wave's registers. So the waves
 // across first score different keys, then trade probabilities through LDS and sum different columns.
 // Speed: each block reads all of K and V, so it is bound by the cache's bandwidth unless it holds many queries.
-// AHEAD steps of both are in flight.
+// AHEAD steps of both are in flight. Too many keys for one launch are taken in parts, each blended into the output.
 #include "tile.h"
 
 constexpr int THREADS = WAVES_DOWN * WAVES_ACROSS * WAVE;
@@ -24,12 +24,18 @@ struct Masking {
   float cap;
 };
 
+// A query's largest score so far, and the sum of its weights relative to that.
+struct alignas(8) Weight { float peak, total; };
+
 // Mirrored by `AttentionArgs` in the runtime.
 struct AttentionArgs {
   const T* queries;  // [batch][tile of queries][step of the head]
   const T* keys;     // [batch][tile of keys][step of the head]
   const T* values;   // [batch][tile of columns][step of keys]
   T* output;
+  const Weight* earlier;  // optional: [block][query], of the keys that the output already holds
+  Weight* later;          // optional: the same, with this part's
+  int first_round, end_round;
   int query_count, key_count, width;
   int steps;  // of the head's width, padded to a multiple of AHEAD
   float scale;
@@ -113,8 +119,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const AttentionA
   const i64 padded_width = args.column_blocks * WAVES_ACROSS * COLUMNS * TILE_COLUMNS;
   const T* queries = args.queries + ((batch * args.query_blocks + query_block) * BLOCK_QUERIES + first_row) * depth +
                      packed_offset<Left>();
-  const T* keys = args.keys + (batch * padded_keys + across * TILE_COLUMNS) * depth + packed_offset<Right>();
-  const T* values = args.values + (batch * padded_width + first_column) * padded_keys + packed_offset<Right>();
+  const int first_round = MASKED ? 0 : args.first_round;
+  const T* keys = args.keys + (batch * padded_keys + first_round * BLOCK_KEYS + across * TILE_COLUMNS) * depth +
+                  packed_offset<Right>();
+  const T* values = args.values + (batch * padded_width + first_column) * padded_keys +
+                    i64(first_round) * KEY_STEPS * RIGHT_SIZE + packed_offset<Right>();
 
   Sums sums[ROWS][COLUMNS];
   float peak[LANE_QUERIES];
@@ -128,9 +137,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const AttentionA
   // Within one head, the block's last query sees the most keys. One round always runs, for its barriers.
   const int first_query = query_block * BLOCK_QUERIES, last_query = min(first_query + BLOCK_QUERIES, args.query_count) - 1;
   const bool one_head = MASKED && first_query / args.masking.tokens == last_query / args.masking.tokens;
-  const int useful_rounds = one_head ? max(visible_keys(args, last_query) - 1, 0) / BLOCK_KEYS + 1 : rounds;
+  const int end_round = one_head ? max(visible_keys(args, last_query) - 1, 0) / BLOCK_KEYS + 1 : args.end_round;
 
-  _Pragma("unroll 1") for (int round = 0; round < useful_rounds; round++) {
+  _Pragma("unroll 1") for (int round = first_round; round < end_round; round++) {
     Sums scores[ROWS][1];
     UNROLL for (int i = 0; i < ROWS; i++) clear(scores[i][0]);
     accumulate(scores, keys, 0, args.steps,
@@ -192,7 +201,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const AttentionA
     const int query = first_query + row_of(q);
     float total = 0.f;
     UNROLL for (int w = 0; w < WAVES_ACROSS; w++) total += totals[row_of(q)][w];
-    const float share = MASKED && total == 0.f ? 0.f : 1.f / total;
+    const u64 slot = u64(args.first_block + blockIdx.x) * BLOCK_QUERIES + row_of(q);
+    float share = MASKED && total == 0.f ? 0.f : 1.f / total, earlier_share = 0.f;
+    if (!MASKED && args.earlier) {
+      const Weight earlier = args.earlier[slot];
+      const float largest = fmaxf(peak[q], earlier.peak), decay = fast_exp2(peak[q] - largest);
+      const float earlier_total = earlier.total * fast_exp2(earlier.peak - largest);
+      peak[q] = largest, total = fmaf(total, decay, earlier_total);
+      share = decay / total, earlier_share = earlier_total / total;
+    }
+    if (!MASKED && args.later && leader && across == 0) args.later[slot] = {peak[q], total};
     UNROLL for (int j = 0; j < COLUMNS; j++)
       UNROLL for (int c = 0; c < LANE_RUNS; c++) {
         const int column = first_column + j * TILE_COLUMNS + lane_column(c);
@@ -200,6 +218,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention(const AttentionA
         UNROLL for (int e = 0; e < RUN; e++) run[e] = sums[q / LANE_ROWS][j].get(q % LANE_ROWS, c, e) * share;
         T* to = args.output + (batch * args.query_count + query) * args.width + column;
         const int room = query < args.query_count ? args.width - column : 0;
+        if (!MASKED && args.earlier) {
+          UNROLL for (int e = 0; e < RUN; e++)
+            if (e < room) run[e] = fmaf(widen(to[e]), earlier_share, run[e]);
+        }
         if (args.width % RUN == 0) store_run<true>(to, run, room);
         else store_run<false>(to, run, room);
       }

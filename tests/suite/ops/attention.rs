@@ -5,7 +5,7 @@ use roctane::{DType, Device};
 use rstest::rstest;
 
 use super::reference::{self, Array, assert_close, floats};
-use crate::support::{Seeded, device, property_config, sim};
+use crate::support::{Seeded, device, is_simulated, property_config, sim};
 
 pub fn check(device: &Device, dtype: DType, [batch, queries, keys, depth, width]: [usize; 5], scale: f32) {
     let mut seeded = Seeded::new((queries * keys) as u64);
@@ -53,4 +53,24 @@ fn memory_grows_with_the_tokens_and_not_their_square() {
         plan.unwrap().peak_bytes()
     };
     assert!(peak(1 << 18) < 5 * (1 << 18) * 512 * 2);
+}
+
+/// The simulator would take minutes over these keys, so it only shows that they are divided.
+#[test]
+fn the_keys_of_a_huge_image_are_divided_among_launches_and_all_count() {
+    const KEYS: usize = 1 << 19;
+    let device = device();
+    let job = |device: &Device| {
+        // The scores rise with the position, as the values do, so the answer is an integral.
+        let ramp = device.arange(0.0, 1.0, 1.0 / KEYS as f64, DType::F32)?.reshape(&[1, KEYS, 1])?;
+        let query = device.ones(&[1, 1, 1], DType::F32)?;
+        device.to_vec::<f32>(&device.attention(query, ramp.clone(), ramp.broadcast_to(&[1, KEYS, 512])?, 1.0)?)
+    };
+    let plan = device.plan(job).unwrap();
+    // Two constructors and three packings come first.
+    assert!(plan.launches() >= 5 + 2);
+    if !is_simulated() {
+        let expected = 1.0 / (std::f32::consts::E - 1.0);
+        assert!(device.run(&plan, job).unwrap().iter().all(|mean| (mean - expected).abs() < 1e-4));
+    }
 }

@@ -3,10 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::heads::Masking;
-use super::launch::{extents, grid, int, launches};
+use super::launch::{FLOP_PER_UNIT, extents, grid, int, launches};
 use super::pack::{Side, chunk};
 use super::tiles::TILE_COLUMNS;
-use crate::{Device, Error, Result, Tensor};
+use crate::{DType, Device, Error, Result, Tensor};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -15,6 +15,9 @@ struct AttentionArgs {
     keys: u64,
     values: u64,
     output: u64,
+    earlier: u64,
+    later: u64,
+    rounds: [i32; 2],
     query_count: i32,
     key_count: i32,
     width: i32,
@@ -88,6 +91,18 @@ impl Device {
         scale: f32,
         masking: Option<Masking>,
     ) -> Result<Tensor> {
+        self.attend_within(queries, key_values, scale, masking, FLOP_PER_UNIT)
+    }
+
+    /// `block_limit` is the most arithmetic that one block does in one launch.
+    fn attend_within(
+        &self,
+        queries: Tensor,
+        key_values: &KeyValues,
+        scale: f32,
+        masking: Option<Masking>,
+        block_limit: u64,
+    ) -> Result<Tensor> {
         let &KeyValues { ref keys, ref values, shape, width, chunks, padded_keys } = key_values;
         let dtype = self.float_operands(OP, &queries, &[keys])?;
         let ([batch, query_count, depth], key_count) = (extents(OP, &queries, "batch, tokens, width")?, shape[1]);
@@ -120,6 +135,9 @@ impl Device {
             keys: keys.address(),
             values: values.address(),
             output: output.address(),
+            earlier: 0,
+            later: 0,
+            rounds: [0, 0],
             query_count: int(OP, query_count)?,
             key_count: int(OP, key_count)?,
             width: int(OP, width)?,
@@ -131,12 +149,47 @@ impl Device {
             masking: masking.unwrap_or_else(Zeroable::zeroed),
         };
         let blocks = int(OP, batch * query_blocks * column_blocks)? as u64;
-        let block_flop = 2 * (tiles.block_rows() * padded_keys * (padded_depth + tiles.block_columns())) as u64;
-        self.rehearse(|notes| notes.flop += blocks as f64 * block_flop as f64);
-        for range in launches(blocks, block_flop, self.chip().compute_units()) {
-            args.first_block = range.start as u32;
-            self.launch(&program, "attention", grid(&range), tiles.threads(self.chip()), &args)?;
+        let round_keys = tiles.waves_across * TILE_COLUMNS;
+        let rounds = padded_keys / round_keys;
+        let round_flop = 2 * (tiles.block_rows() * round_keys * (padded_depth + tiles.block_columns())) as u64;
+        self.rehearse(|notes| notes.flop += blocks as f64 * rounds as f64 * round_flop as f64);
+
+        // One block walks all the keys, so past a point no number of blocks makes a short launch.
+        let parts = if masking.is_some() { 1 } else { (rounds as u64 * round_flop).div_ceil(block_limit) as usize };
+        let part_rounds = rounds.div_ceil(parts);
+        let mut earlier: Option<Tensor> = None;
+        for first in (0..rounds).step_by(part_rounds) {
+            let end = rounds.min(first + part_rounds);
+            let weights = || self.empty(&[blocks as usize, tiles.block_rows(), 2], DType::F32);
+            let later = (end < rounds).then(weights).transpose()?;
+            [args.earlier, args.later] = [&earlier, &later].map(|weights| weights.as_ref().map_or(0, Tensor::address));
+            args.rounds = [int(OP, first)?, int(OP, end)?];
+            for range in launches(blocks, (end - first) as u64 * round_flop, self.chip().compute_units()) {
+                args.first_block = range.start as u32;
+                self.launch(&program, "attention", grid(&range), tiles.threads(self.chip()), &args)?;
+            }
+            earlier = later;
         }
         Ok(output)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DeviceOptions;
+
+    #[test]
+    fn keys_taken_in_parts_give_what_they_give_together() -> Result<()> {
+        let cache = tempfile::tempdir().unwrap();
+        let device = Device::open(DeviceOptions::new().device("sim:gfx1100".parse()?).cache_dir(cache.path()))?;
+        let operand = |tokens, width, seed| device.normal(&[2, tokens, width], 0.0, 1.0, seed, DType::F32);
+        let (queries, key_values) = (operand(70, 9, 1)?, device.key_values(operand(200, 9, 2)?, operand(200, 37, 3)?)?);
+        let attend = |device: &Device, limit| device.attend_within(queries.clone(), &key_values, 2.0, None, limit);
+        let launches = |limit| device.plan(|device| attend(device, limit)).map(|plan| plan.launches());
+        assert_eq!(launches(1)?, launches(u64::MAX)? + 3);
+        let (whole, parts) = (attend(&device, u64::MAX)?.to_vec::<f32>()?, attend(&device, 1)?.to_vec::<f32>()?);
+        assert!(whole.iter().zip(parts).all(|(whole, part)| (whole - part).abs() < 1e-5));
+        Ok(())
     }
 }

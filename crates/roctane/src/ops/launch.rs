@@ -116,7 +116,7 @@ pub(super) fn int(op: &'static str, value: usize) -> Result<i32> {
 
 /// Divides `blocks` of `flop` each into launches. All but the last fill the chip evenly.
 pub(super) fn launches(blocks: u64, flop: u64, compute_units: u32) -> impl Iterator<Item = Range<u64>> {
-    let per_unit = (FLOP_PER_UNIT / flop.max(1) / 2).max(1) * 2;
+    let per_unit = (FLOP_PER_UNIT / flop.max(1) / 2 * 2).max(1);
     let size = per_unit.saturating_mul(compute_units.max(1).into()).min(MAX_BLOCKS);
     (0..blocks.div_ceil(size)).map(move |index| index * size..blocks.min((index + 1) * size))
 }
@@ -168,7 +168,7 @@ mod tests {
                 let size = launch.end - launch.start;
                 assert_eq!(launch.start, next);
                 assert!(size > 0 && size * 512 < 1 << 32);
-                assert!(size * flop <= FLOP_PER_UNIT.max(2 * flop) * u64::from(units));
+                assert!(size * flop <= FLOP_PER_UNIT.max(flop) * u64::from(units));
                 next = launch.end;
             }
             assert_eq!(next, blocks);
