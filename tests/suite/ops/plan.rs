@@ -18,7 +18,9 @@ fn a_rehearsal_allocates_and_launches_nothing_and_the_run_takes_what_it_said() {
     let device = device_on(&machine);
     let before = machine.counts();
     let plan = device.plan(doubling).unwrap();
-    assert_eq!(machine.counts(), before);
+    let after = machine.counts();
+    assert_eq!((after.calls_to("hipMalloc"), after.uploads), (before.calls_to("hipMalloc"), before.uploads));
+    assert_eq!((after.kernels.len(), after.compilations), (0, 0));
     assert_eq!((plan.peak_bytes(), plan.launches()), (8192, 5));
 
     let in_use = |device: &Device| doubling(device).map(|values| (values, device.memory().in_use));

@@ -49,7 +49,9 @@ pub fn relative_error<A: Copy + Into<f64>, E: Copy + Into<f64>>(actual: &[A], ex
     if error.is_nan() { f64::INFINITY } else { error }
 }
 
-/// Settings for a property test that runs the same `cases` every time, and writes no file.
+/// Settings for a property test that runs the same `cases` every time, and writes no file. `PROPTEST_CASES` asks for
+/// more or fewer.
 pub fn property_config(cases: u32) -> Config {
+    let cases = std::env::var("PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 64, ..Config::default() }
 }
