@@ -8,6 +8,7 @@ import argparse
 import copy
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -125,13 +126,22 @@ class Bench:
                 yield [f"`{algorithm}`", *cells(self.ours(Job(), f"--conv={algorithm}")[0])]
             except RuntimeError as error:
                 yield [f"`{algorithm}`", str(error), ""]
+        tuning = {"ROCTANE_TUNING": str(self.folder / "tuning.json")}
+        self.roctane("tune", self.model_flag("sd"), "--size=1024x1024", "--dtype=bf16", **tuning)
+        timing, row = self.ours(Job(), **tuning)
+        counts = ", ".join(f"{count} {name}" for name, count in row["convolutions"].items())
+        yield [f"`auto`, after `roctane tune`: {counts}", *cells(timing)]
 
     def layers(self) -> Table:
         figures = self.roctane("bench", "conv", "--conv=builtin,vendor", "--runs=20")
-        yield ["TFLOP/s, bf16", "Count", "Builtin", "Vendor", "Builtin, fused", "Vendor, with the same steps"]
+        yield ["TFLOP/s, bf16", "Count", "`builtin`", "`vendor`", "`builtin`, fused", "`vendor`, fused", "PyTorch"]
         for ours, vendor in zip(figures["layers"][::2], figures["layers"][1::2], strict=True):
             rows = [row.get(form) for form in ("plain", "fused") for row in (ours, vendor)]
-            yield [ours["layer"], str(ours["count"]), *(f"{row['tflops']:.0f}" if row else "" for row in rows)]
+            rates = [row["tflops"] if row else None for row in rows]
+            # PyTorch has no folded upsample to compare with.
+            sizes = re.fullmatch(r"(\d)x\d (\d+)-(\d+) @(\d+)", ours["layer"])
+            rates.append(baseline.convolution_tflops(*map(int, sizes.groups())) if sizes else None)
+            yield [ours["layer"], str(ours["count"]), *(f"{rate:.0f}" if rate else "" for rate in rates)]
 
     def transfer(self) -> Table:
         ours = self.roctane("bench", "transfer")
@@ -181,6 +191,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.tables) - set(tables):
         parser.error(f"there is no table {unknown.pop()}")
+    diffusers.utils.logging.set_verbosity_error()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, diffusers {diffusers.__version__}")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(folder, "inductor"))

@@ -78,6 +78,20 @@ def measure(run: Callable[[torch.Tensor], object], shape: list[int], dtype: torc
     return Timing(first, warm, torch.cuda.max_memory_allocated() - before)
 
 
+def convolution_tflops(kernel: int, inputs: int, outputs: int, side: int) -> float:
+    """The vendor library's bare rate, in bf16, channels last and with no bias."""
+    images, weight = (
+        torch.randn(shape, device="cuda", dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
+        for shape in ((1, inputs, side, side), (outputs, inputs, kernel, kernel))
+    )
+
+    def convolve() -> None:
+        for _ in range(20):
+            torch.nn.functional.conv2d(images, weight, padding=kernel // 2)
+
+    return 20 * 2 * weight.numel() * side**2 / seconds(convolve, 3) / 1e12
+
+
 def blocking_copy_seconds() -> float:
     """One copy of 4 KiB to the device, from pinned or pageable memory, whichever is faster."""
     target, host = torch.empty(4096, dtype=torch.uint8, device="cuda"), torch.ones(4096, dtype=torch.uint8)
