@@ -12,6 +12,21 @@ pub const EDITS: &[Edit] = &[
         change: ReplaceAll("macro_rules! bail ", "#[doc(hidden)] macro_rules! __bail "),
     },
     Edit { name: "it can name a re-export", files: &["src/error.rs"], change: Append("pub use __bail as bail;") },
+    Edit {
+        name: "`crate::builder_arg!` likewise gets another name",
+        files: &["src/cuda_backend/device.rs"],
+        change: ReplaceAll("macro_rules! builder_arg ", "#[doc(hidden)] macro_rules! __builder_arg "),
+    },
+    Edit {
+        name: "and a re-export",
+        files: &["src/cuda_backend/device.rs"],
+        change: Append("pub use __builder_arg as builder_arg;"),
+    },
+    Edit {
+        name: "which leaves its private module",
+        files: &["src/cuda_backend/mod.rs"],
+        change: Append("pub use device::builder_arg;"),
+    },
     // The device.
     Edit {
         name: "wherever there is Metal, there is ROCm",

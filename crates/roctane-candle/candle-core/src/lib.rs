@@ -10,5 +10,7 @@ include!(concat!(env!("OUT_DIR"), "/candle-core/src/lib.rs"));
 #[deny(unused, missing_docs, unsafe_op_in_unsafe_fn, clippy::all, clippy::undocumented_unsafe_blocks)]
 pub mod rocm;
 
+#[cfg(feature = "cuda")]
+pub use cuda_backend::builder_arg;
 pub use error::bail;
 pub use rocm::{RocmDevice, RocmError, RocmStorage};
