@@ -106,6 +106,7 @@ DEVICE Number library(int function, int type, Number x, Number y) {
 
 #elif FUNCTIONS
 
+// For use inside other functions. SIGMOID itself has the bits of its definition, as Candle expects.
 #if CLASS == SINGLE
 DEVICE Number sigmoid(Number x) { return fast_reciprocal(1 + fast_exp2(x * -LOG2_E)); }
 #else
@@ -133,7 +134,7 @@ DEVICE Number library(int function, int, Number x, Number y) {
     case EXPM1: return MATH(expm1)(x);
     case LOG: return MATH(log)(x);
     case LOG1P: return MATH(log1p)(x);
-    case SIGMOID: return sigmoid(x);
+    case SIGMOID: return 1 / (1 + MATH(exp)(-x));
     case LOG_SIGMOID: return (x < 0 ? x : 0) - MATH(log1p)(MATH(exp)(-MATH(fabs)(x)));
     case GELU: return x / 2 * MATH(erfc)(x * Number(-0.7071067811865476));
     case GELU_TANH: return gelu_tanh(x);

@@ -100,7 +100,7 @@ fn linear(device: &Device) -> Result<()> {
     let some_lines = seeded(1, (16, DEPTH), &Device::Cpu)?;
     let report = |name: &str, bytes: usize, dtype, layer: &dyn Module| {
         let mut line = format!("linear, {LINES} x {DEPTH} {name}:");
-        for rows in [1, 4, 16, 17, 512] {
+        for rows in [1, 4, 32, 33, 512] {
             let x = seeded(2, (rows, DEPTH), device)?.to_dtype(dtype)?;
             let seconds = warm(device, 4, || layer.forward(&x))?;
             line += &match rows {

@@ -175,7 +175,7 @@ fn a_quantized_llama_predicts_as_on_the_cpu() -> Result<()> {
     };
     let (blocks, floats) = (llama_file(false)?, llama_file(true)?);
     // The CPU rounds rows to 8 bits before it multiplies blocks, so its product with their values is the exact one.
-    for (prompt, exactness) in [(5, DType::F32), (20, DType::BF16)] {
+    for (prompt, exactness) in [(5, DType::F32), (40, DType::BF16)] {
         let actual = logits(&blocks, &device(), prompt)?;
         assert_close(&actual, &logits(&floats, &Device::Cpu, prompt)?, tolerance(exactness));
         assert_close(&actual, &logits(&blocks, &Device::Cpu, prompt)?, tolerance(DType::BF16));

@@ -31,7 +31,7 @@ proptest! {
     fn a_few_rows_times_a_layers_weights_need_no_workspace(
         dtype in floats(),
         batches in prop::sample::select(&[[1, 1], [3, 1], [1, 2], [2, 2]][..]),
-        [m, runs, n] in [prop_oneof![1..2usize, 1..17usize].boxed(), (1..40usize).boxed(), (1..70usize).boxed()],
+        [m, runs, n] in [prop_oneof![1..2usize, 1..33usize].boxed(), (1..40usize).boxed(), (1..70usize).boxed()],
     ) {
         let (device, mut seeded, k) = (device(), Seeded::new(n as u64), 16 * runs);
         let [a, b] = [[batches[0], m, k], [batches[1], k, n]].map(|shape| Array::seeded(&mut seeded, &shape, dtype));

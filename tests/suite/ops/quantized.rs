@@ -139,18 +139,18 @@ proptest! {
     fn products_of_any_size_and_type_match_the_reference(
         format in prop::sample::select(&[Q4_0, Q4K, Q6K][..]),
         dtype in floats(),
-        sizes in [1..40usize, 1..70, 1..4],
+        sizes in [1..64usize, 1..70, 1..4],
     ) {
         let device = device();
         let (actual, exact) = product(&device, format, dtype, sizes);
-        let through_bf16 = dtype == DType::F32 && sizes[0] > 16;
+        let through_bf16 = dtype == DType::F32 && sizes[0] > 32;
         assert_close(&if through_bf16 { device.cast(&actual, DType::BF16).unwrap() } else { actual }, &exact);
     }
 }
 
 #[test]
 fn a_wave_of_64_lanes_multiplies_and_a_chip_with_no_matrix_unit_keeps_f32() {
-    for rows in [3, 20] {
+    for rows in [3, 40] {
         let (actual, exact) = product(&sim("gfx906"), Q5K, DType::F32, [rows, 9, 5]);
         assert_close(&actual, &exact);
     }
@@ -160,7 +160,7 @@ fn a_wave_of_64_lanes_multiplies_and_a_chip_with_no_matrix_unit_keeps_f32() {
 fn a_large_matrix_is_expanded_a_part_at_a_time() {
     let device = device();
     let (few, _) = matrix(&device, Q4_0, 3, 128);
-    let (input, lines) = (device.uniform(&[17, 4096], -1.0, 1.0, 1, DType::BF16).unwrap(), 4200);
+    let (input, lines) = (device.uniform(&[33, 4096], -1.0, 1.0, 1, DType::BF16).unwrap(), 4200);
     let many = device.contiguous(&few.broadcast_to(&[lines / 3, 3, 128 * 18]).unwrap()).unwrap();
     let many = many.reshape(&[lines, 128 * 18]).unwrap();
     let peak = device.plan(|device| device.quantized_matmul(&input, &many, Q4_0)).unwrap().peak_bytes();
@@ -168,7 +168,7 @@ fn a_large_matrix_is_expanded_a_part_at_a_time() {
 
     let [part, whole] =
         [few, many].map(|blocks| Array::download(&device.quantized_matmul(&input, &blocks, Q4_0).unwrap()));
-    let repeated = Array::from_fn([17, lines], |[row, line]| part.at([row, line % 3]));
+    let repeated = Array::from_fn([33, lines], |[row, line]| part.at([row, line % 3]));
     assert_eq!(relative_error(&whole.values, &repeated.values), 0.0);
 }
 

@@ -33,7 +33,7 @@ struct MatmulArgs {
 impl Device {
     /// `[.., m, k]` times `[.., k, n]`, whose batch axes broadcast together. The result is row-major.
     ///
-    /// f64 is summed in f64 and the other floats in f32; integers wrap. Any strides work. Up to 16 rows read a layer's
+    /// f64 is summed in f64 and the other floats in f32; integers wrap. Any strides work. Up to 32 rows read a layer's
     /// transposed weights where they lie. Otherwise the right operand is packed at each call, which a 1x1
     /// [`Filter`](crate::Filter) avoids.
     pub fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {

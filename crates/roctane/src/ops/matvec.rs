@@ -12,8 +12,9 @@ pub(super) const THREADS: u32 = 128;
 pub(super) const RUN: usize = 16;
 const LINES: usize = 4;
 
-/// Past this many rows, reading the matrix again for each four costs more than packing it for the matrix units.
-pub(super) const MAX_ROWS: usize = 16;
+/// Reading the matrix again for each four rows costs as much as packing it at about 60 rows on an H100. Other chips have
+/// fewer multipliers for their bandwidth.
+pub(super) const MAX_ROWS: usize = 32;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -106,7 +106,7 @@ impl Device {
 
     /// `[rows, depth]` times the transpose of `[lines, bytes of a line]` blocks, in the input's type.
     ///
-    /// Up to 16 rows are multiplied with the blocks as they are, in f32. For more, the matrix is expanded a bounded part
+    /// Up to 32 rows are multiplied with the blocks as they are, in f32. For more, the matrix is expanded a bounded part
     /// at a time and goes to the matrix units, which take an f32 input as bf16 where the chip has them.
     pub fn quantized_matmul(&self, input: &Tensor, blocks: &Tensor, format: BlockFormat) -> Result<Tensor> {
         const OP: &str = "quantized_matmul";
