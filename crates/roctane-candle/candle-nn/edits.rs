@@ -37,6 +37,14 @@ pub const EDITS: &[Edit] = &[
         ),
     },
     Edit {
+        name: "a softmax between two products is attention",
+        files: OPS,
+        change: Prologue(
+            "softmax_last_dim",
+            "if crate::rocm::applies(&[xs]) && xs.rank() > 0 { return crate::rocm::softmax(xs, xs.rank() - 1); }",
+        ),
+    },
+    Edit {
         name: "log-softmax",
         files: OPS,
         change: Prologue(

@@ -7,7 +7,7 @@ use candle_nn::{Conv1dConfig, Conv2dConfig, LayerNorm, ops};
 use candle_transformers::models::stable_diffusion::unet_2d_blocks::{UpDecoderBlock2D, UpDecoderBlock2DConfig};
 use roctane_sim::Machine;
 
-use crate::support::{assert_agrees, assert_close, counted, device, seeded, seeded_weights};
+use crate::support::{self, assert_agrees, assert_close, counted, device, seeded, seeded_weights};
 
 /// The kernels of the second run of `work`, by name.
 fn launches(machine: &Machine, work: impl Fn() -> Result<Tensor>) -> Result<BTreeMap<String, u64>> {
@@ -124,4 +124,42 @@ fn attention_with_shared_heads_and_both_masks_matches_its_definition() -> Result
     let scores = (q.matmul(&repeat(k)?.t()?)? * 0.5)?.broadcast_add(mask)?.broadcast_add(&causal)?;
     assert_close(&actual, &ops::softmax(&scores, 3)?.matmul(&repeat(v)?)?, 1e-5);
     Ok(())
+}
+
+/// Scores of 4 MiB for each head, and their values.
+fn scores_and_values(device: &Device) -> Result<(Tensor, Tensor)> {
+    let (queries, keys) = (seeded(1, (1, 1030, 2, 4), device)?.transpose(1, 2)?, seeded(2, (1, 2, 1024, 4), device)?);
+    Ok((queries.contiguous()?.matmul(&keys.t()?)?, seeded(3, (1, 2, 1024, 3), device)?))
+}
+
+#[test]
+fn attention_written_as_two_products_stores_no_scores() -> Result<()> {
+    let softmaxes: [fn(&Tensor) -> Result<Tensor>; 2] = [ops::softmax_last_dim, |scores| ops::softmax(scores, 3)];
+    let attend = |device: &Device, which: usize| {
+        let (scores, values) = scores_and_values(device)?;
+        softmaxes[which](&((scores * 6.0)? / 2.0)?)?.matmul(&values)
+    };
+    let (device, expected) = (support::open(support::options().memory_budget(2 << 20)), attend(&Device::Cpu, 0)?);
+    for which in [0, 1] {
+        assert_close(&attend(&device, which)?, &expected, 1e-5);
+    }
+    Ok(())
+}
+
+#[test]
+fn scores_that_are_used_in_any_other_way_are_the_cpus() {
+    let uses: [fn(Tensor) -> Result<Tensor>; 6] = [
+        |scores| scores * 2.0,
+        |scores| scores.affine(2.0, 1.0),
+        |scores| ops::softmax(&scores, 2),
+        |scores| ops::softmax_last_dim(&scores)? * 2.0,
+        |scores| ops::softmax_last_dim(&(ops::softmax_last_dim(&scores)? * 1.0)?),
+        |scores| ops::softmax_last_dim(&scores.reshape((2, 1024, 1030))?)?.reshape(scores.shape()),
+    ];
+    for use_scores in uses {
+        assert_agrees(1e-4, |device| {
+            let (scores, values) = scores_and_values(device)?;
+            use_scores(scores)?.matmul(&values)
+        });
+    }
 }

@@ -1,6 +1,6 @@
 //! candle-nn's ops in the runtime's terms.
 
-pub(crate) use candle::rocm::fused::applies;
+pub(crate) use candle::rocm::fused::{applies, softmax};
 use candle::rocm::roctane::{Binary, Pairing, Scores, Tensor as View, Unary};
 use candle::{Result, RocmDevice, Tensor};
 
@@ -32,11 +32,6 @@ macro_rules! fused_conv {
 
 pub(crate) fn applies_with(x: &Tensor, weight: &Tensor, bias: &Option<Tensor>) -> bool {
     applies(&[x, weight, bias.as_ref().unwrap_or(weight)])
-}
-
-pub(crate) fn softmax(x: &Tensor, axis: usize) -> Result<Tensor> {
-    let device = x.device().as_rocm_device()?;
-    device.tensor(device.runtime().softmax(&device.view(x)?, axis)?)
 }
 
 pub(crate) fn log_softmax(x: &Tensor, axis: usize) -> Result<Tensor> {

@@ -78,7 +78,7 @@ pub(super) fn download(tensor: &roctane::Tensor, dtype: DType) -> Result<CpuStor
     })
 }
 
-/// Whether convolutions of this type take a `Filter`, and its GroupNorm can be fused.
+/// Whether convolutions of this type take a `Filter`, and its GroupNorm and attention can be fused.
 pub(super) fn has_matrix_kernels(dtype: DType) -> bool {
     matches!(dtype, DType::F32 | DType::F16 | DType::BF16)
 }

@@ -3,6 +3,7 @@
 use roctane::Activation;
 
 use super::conv::{self, Geometry};
+use super::scores::Scores;
 use super::storage::Contents;
 use super::{RocmStorage, dtype, layout};
 use crate::{Result, Shape, Storage, Tensor};
@@ -60,6 +61,16 @@ pub fn group_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, groups: usize, eps
     let [weight, bias] = [weight, bias].map(|tensor| Result::Ok(runtime.reshaped(&device.view(tensor)?, &[dims[1]])?));
     let norm = runtime.norm(&runtime.moments(&images, groups)?, &weight?, &bias?, epsilon as f32)?;
     Ok(RocmStorage::new(device, x.dtype(), Contents::Normalized(images, norm, Activation::Identity)).into_tensor(dims))
+}
+
+/// The softmax of scores that are waiting waits with them.
+pub fn softmax(x: &Tensor, axis: usize) -> Result<Tensor> {
+    let device = x.device().as_rocm_device()?;
+    let storage = device.read(x)?;
+    match storage.scores(x.layout()).filter(|_| axis + 1 == x.rank()).and_then(Scores::softmax) {
+        Some(scores) => Ok(storage.holding(Contents::Scores(scores)).into_tensor(x.shape())),
+        None => device.tensor(device.runtime().softmax(&storage.view(x.layout())?, axis)?),
+    }
 }
 
 /// Joins images into channels-last ones of `shape`, if any of them lies that way.

@@ -5,7 +5,7 @@
 //! - **Layout.** It holds a runtime tensor with any strides, so a convolution's result stays channels last.
 //! - **Sharing.** Storages may share memory, which is copied when one of them is written.
 //! - **Timing.** A GroupNorm's last pass and a 2x upsample wait until they are read, since a convolution that reads them
-//!   does them for free.
+//!   does them for free. So do attention's scores, which the product that reads them never stores.
 
 mod conv;
 mod device;
@@ -16,6 +16,7 @@ pub mod fused;
 mod layout;
 mod ops;
 pub mod quantized;
+mod scores;
 mod storage;
 mod weights;
 

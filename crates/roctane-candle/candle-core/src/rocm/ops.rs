@@ -2,6 +2,7 @@
 
 use roctane::{Activation, Binary, Fold, Indices, Interpolation, Order, Pool, Resize, Slide, Tensor, Unary, Update};
 
+use super::scores::Scores;
 use super::storage::Contents;
 use super::{RocmDevice, RocmStorage, conv, dtype};
 use crate::backend::BackendStorage;
@@ -105,6 +106,9 @@ impl BackendStorage for RocmStorage {
     }
 
     fn affine(&self, layout: &Layout, scale: f64, shift: f64) -> Result<Self> {
+        if let Some(scores) = self.scores(layout).filter(|_| shift == 0.0).and_then(|scores| scores.scaled(scale)) {
+            return Ok(self.holding(Contents::Scores(scores)));
+        }
         // Diffusion models divide each block's result by a factor that is nearly always 1.
         match ((scale, shift) == (1.0, 0.0)).then(|| self.whole(layout)).flatten() {
             Some(same) => Ok(self.holding(same)),
@@ -310,7 +314,16 @@ impl BackendStorage for RocmStorage {
     ) -> Result<Self> {
         // Candle asks only that the two have as many matrices, however their batch axes divide them.
         let (other, shape) = (other.view(other_layout)?, [&layout.dims()[..layout.dims().len() - 2], &[k, n]].concat());
-        self.map(layout, |device, x| device.matmul(x, &device.reshaped(&other, &shape)?))
+        let device = self.device.runtime();
+        let right = device.reshaped(&other, &shape)?;
+        if let Some(attention) = self.scores(layout).and_then(|scores| scores.attend(device, &right)) {
+            return self.device.hold(attention);
+        }
+        let left = self.view(layout)?;
+        match Scores::of(&left, &right).filter(|_| dtype::has_matrix_kernels(self.dtype)) {
+            Some(scores) => Ok(self.holding(Contents::Scores(scores))),
+            None => self.device.hold(device.matmul(&left, &right)),
+        }
     }
 
     fn copy_strided_src(&self, destination: &mut Self, offset: usize, layout: &Layout) -> Result<()> {

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use roctane::{Activation, Interpolation, Norm, Resize, Tensor};
 
 use super::conv::Filters;
+use super::scores::Scores;
 use super::{RocmDevice, WeightScope, dtype, layout};
 use crate::{DType, Layout, Result};
 
@@ -18,6 +19,7 @@ pub(super) enum Contents {
     Normalized(Tensor, Norm, Activation),
     /// Images, once each pixel has been repeated down and across.
     Doubled(Tensor),
+    Scores(Scores),
 }
 
 impl Contents {
@@ -25,6 +27,7 @@ impl Contents {
         match self {
             Self::Ready(tensor) | Self::Normalized(tensor, ..) => tensor.shape().to_vec(),
             Self::Doubled(images) => images.shape().iter().zip([1, 1, 2, 2]).map(|(n, factor)| n * factor).collect(),
+            Self::Scores(scores) => scores.shape(),
         }
     }
 
@@ -33,6 +36,7 @@ impl Contents {
             *self = Self::Ready(match self {
                 Self::Ready(tensor) => return Ok(tensor),
                 Self::Normalized(images, norm, activation) => device.normalize(images, norm, *activation)?,
+                Self::Scores(scores) => scores.finish(device)?,
                 Self::Doubled(images) => {
                     let sizes = [2, 3].map(|axis| Resize::new(2 * images.shape()[axis], Interpolation::Nearest));
                     device.interpolate(images, &sizes)?
@@ -116,6 +120,15 @@ impl RocmStorage {
     pub(super) fn whole(&self, layout: &Layout) -> Option<Contents> {
         let contents = self.contents.lock();
         layout::is_whole(layout, contents.shape().iter().product()).then(|| contents.clone())
+    }
+
+    /// The waiting scores, if `layout` is all of them with their own rows and columns.
+    pub(super) fn scores(&self, layout: &Layout) -> Option<Scores> {
+        let Contents::Scores(scores) = &*self.contents.lock() else { return None };
+        let shape = scores.shape();
+        let same =
+            layout::is_whole(layout, shape.iter().product()) && layout.dims().ends_with(&shape[shape.len() - 2..]);
+        same.then(|| scores.clone())
     }
 
     /// Every element.
