@@ -73,6 +73,8 @@ pub static REDUCE: Source = source!("reduce.hip");
 pub static RESAMPLE: Source = source!("resample.hip");
 /// Softmax, layer norm and RMS norm.
 pub static ROWS: Source = source!("rows.hip");
+/// Images at positions between their pixels.
+pub static SAMPLE: Source = source!("sample.hip");
 /// Sorting.
 pub static SORT: Source = source!("sort.hip");
 /// Pieces of an image into and out of the dense form that a library takes.

@@ -53,6 +53,7 @@ pub use ops::{
 };
 pub use ops::{Binary, Fold, Indices, Interpolation, Order, Pool, Resize, Slide, Unary, Update};
 pub use ops::{BlockFormat, KernelArgs, KernelSource, Pairing, Scores};
+pub use ops::{DeformGradients, Deformation};
 pub use plan::{Marker, Plan};
 pub use scalar::{Operand, Scalar};
 pub use size::ByteSize;

@@ -50,4 +50,4 @@ pub use quantized::BlockFormat;
 pub use reduce::Fold;
 pub use rotary::Pairing;
 pub use sort::Order;
-pub use windows::{Interpolation, Pool, Resize, Slide};
+pub use windows::{DeformGradients, Deformation, Interpolation, Pool, Resize, Slide};

@@ -7,7 +7,7 @@ use super::elementwise::{Activation, Formula};
 use super::functions::Function;
 use super::launch::{PIECE_BYTES, THREADS, extents, int};
 use super::programs;
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{Binary, DType, Device, Error, Result, Tensor};
 
 /// The count, mean and variance of each group of channels of each image, on the device.
 #[derive(Debug, Clone)]
@@ -191,6 +191,21 @@ impl Device {
             };
             let blocks = (args.count as u32).div_ceil(THREADS);
             self.launch(&programs::norm(self.chip(), moments.dtype), "norm_affine", [blocks, 1, 1], THREADS, &args)?;
+        }
+        Ok(Norm { affine })
+    }
+
+    /// The mean and the variance that moments hold, each as `[image, group]` of f32.
+    pub fn mean_and_variance(&self, moments: &Moments) -> Result<(Tensor, Tensor)> {
+        let field = |index| moments.merged.narrow(2, index, 1)?.reshape(&moments.merged.shape[..2]);
+        Ok((field(1)?, self.binary(Binary::Div, &field(2)?, &field(0)?)?))
+    }
+
+    /// The norm that is `x * scale + shift`, for `images` images of `channels`. Both broadcast to those two axes.
+    pub fn affine_norm(&self, [images, channels]: [usize; 2], scale: &Tensor, shift: &Tensor) -> Result<Norm> {
+        let affine = self.empty(&[images, 2, channels], DType::F32)?;
+        for (index, part) in [scale, shift].into_iter().enumerate() {
+            self.copy(part, &affine.narrow(1, index, 1)?.reshape(&[images, channels])?)?;
         }
         Ok(Norm { affine })
     }

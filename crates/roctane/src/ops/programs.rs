@@ -69,6 +69,7 @@ fn general_programs(chip: &Chip) -> Vec<Program> {
         all.extend([&GENERATE, &INDEX, &REDUCE, &RESAMPLE].map(|source| general(source, chip, class)));
         all.extend((class != Class::Single).then(|| general(&MATMUL, chip, class)));
         all.extend((class != Class::Integer).then(|| general(&ROWS, chip, class)));
+        all.extend((class != Class::Integer).then(|| general(&roctane_kernels::SAMPLE, chip, class)));
     }
     all
 }

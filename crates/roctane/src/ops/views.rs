@@ -103,6 +103,12 @@ impl Tensor {
         Ok(view)
     }
 
+    /// Whether it may be written with no other tensor seeing the change: nothing shares its memory, and it repeats no
+    /// element.
+    pub fn is_exclusive(&self) -> bool {
+        std::sync::Arc::strong_count(&self.buffer) == 1 && !self.may_repeat_elements()
+    }
+
     /// The caller answers for the view lying inside the buffer.
     pub(super) fn view(&self, shape: Vec<usize>, strides: Vec<usize>) -> Self {
         Self { buffer: self.buffer.clone(), offset: self.offset, shape, strides, dtype: self.dtype }

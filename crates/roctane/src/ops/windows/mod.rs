@@ -1,11 +1,14 @@
 //! Ops that slide a window along the last axes of a tensor: convolution of any rank, pooling and interpolation.
 
 mod convolution;
+mod deform;
 mod gradients;
 mod interpolate;
 mod pool;
 mod resample;
+mod sample;
 
+pub use deform::{DeformGradients, Deformation};
 pub use interpolate::{Interpolation, Resize};
 pub use pool::Pool;
 

@@ -1,0 +1,161 @@
+//! The devices that Burn names by index.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use cubecl::ir::DeviceIdentity;
+use roctane::{Device, DeviceOptions, Selector, Vendor};
+
+use crate::failure::{Failure, Result};
+
+/// Burn's devices are plain numbers that nothing closes, so each of these lasts as long as the process.
+static GPUS: Mutex<BTreeMap<usize, &'static Gpu>> = Mutex::new(BTreeMap::new());
+
+/// The most distinct causes that wait to be reported. A program that never reads must not fill the host.
+const MOST_CAUSES: usize = 8;
+
+thread_local! {
+    static MAKES_WEIGHTS: Cell<bool> = const { Cell::new(false) };
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What stands behind `Device::rocm(index)`. It opens at its first use.
+pub struct Gpu {
+    index: usize,
+    /// The handles for working memory and for weights.
+    handles: OnceLock<[Device; 2]>,
+    opening: Mutex<()>,
+    /// Failures that no sync or read has reported yet.
+    failures: Mutex<Vec<Failure>>,
+    next_seed: Mutex<u64>,
+}
+
+impl Gpu {
+    /// The one behind `Device::rocm(index)`.
+    pub fn at(index: usize) -> &'static Self {
+        lock(&GPUS).entry(index).or_insert_with(|| {
+            Box::leak(Box::new(Self {
+                index,
+                handles: OnceLock::new(),
+                opening: Mutex::default(),
+                failures: Mutex::default(),
+                next_seed: Mutex::new(RandomState::new().hash_one(index)),
+            }))
+        })
+    }
+
+    /// The one behind a device of Burn's.
+    pub fn of(cubecl::Device::Hip(device): &cubecl::Device) -> &'static Self {
+        Self::at(device.index)
+    }
+
+    pub(crate) fn burn_device(&self) -> cubecl::Device {
+        cubecl::Device::Hip(cubecl::hip::AmdDevice::new(self.index))
+    }
+
+    /// Opens it with `options`, unless it is open already, and says whether it did.
+    pub fn open(&self, options: DeviceOptions) -> roctane::Result<bool> {
+        let _opening = lock(&self.opening);
+        if self.handles.get().is_some() {
+            return Ok(false);
+        }
+        let working = Device::open(options.ordinal(self.index))?;
+        let weights = working.for_weights();
+        Ok(self.handles.set([working, weights]).is_ok())
+    }
+
+    pub(crate) fn opened(&self) -> Option<&Device> {
+        self.handles.get().map(|handles| &handles[usize::from(MAKES_WEIGHTS.get())])
+    }
+
+    /// The runtime's device.
+    pub fn runtime(&self) -> roctane::Result<&Device> {
+        loop {
+            match self.opened() {
+                Some(device) => return Ok(device),
+                None => self.open(DeviceOptions::new())?,
+            };
+        }
+    }
+
+    /// Runs an op, whose failure the next sync or read will report.
+    pub(crate) fn attempt<T>(&self, op: impl FnOnce(&Device) -> Result<T>) -> Result<T> {
+        self.runtime().map_err(Failure::from).and_then(op).inspect_err(|failure| self.queue(failure))
+    }
+
+    fn queue(&self, failure: &Failure) {
+        if failure.is_news() {
+            let (mut failures, text) = (lock(&self.failures), failure.to_string());
+            if failures.len() < MOST_CAUSES && failures.iter().all(|known| known.to_string() != text) {
+                failures.push(failure.clone());
+            }
+        }
+    }
+
+    /// Runs a sync or a read. It fails with every failure that has not been reported yet, and with its own.
+    pub fn observe<T>(&self, read: impl FnOnce(&Device) -> Result<T>) -> Result<T> {
+        let result = self.runtime().map_err(Failure::from).and_then(read);
+        let mut failures = std::mem::take(&mut *lock(&self.failures));
+        if let Err(own) = &result
+            && failures.iter().all(|known| known.to_string() != own.to_string())
+        {
+            failures.push(own.clone());
+        }
+        match &failures[..] {
+            [] => result,
+            [only] => Err(only.clone()),
+            all => Err(Failure::new(all.iter().map(Failure::to_string).collect::<Vec<_>>().join("\n  and then: "))),
+        }
+    }
+
+    pub(crate) fn seed(&self, seed: u64) {
+        *lock(&self.next_seed) = seed;
+    }
+
+    /// The seed of the next random tensor: Knuth's linear congruential sequence, which the runtime hashes.
+    pub(crate) fn draw(&self) -> u64 {
+        let mut state = lock(&self.next_seed);
+        *state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        *state
+    }
+}
+
+/// While a thread holds one, the tensors that it makes are weights, which lie outside the budget.
+pub(crate) struct WeightScope(bool);
+
+impl WeightScope {
+    pub fn enter() -> Self {
+        Self(MAKES_WEIGHTS.replace(true))
+    }
+}
+
+impl Drop for WeightScope {
+    fn drop(&mut self) {
+        MAKES_WEIGHTS.set(self.0);
+    }
+}
+
+/// The `cubecl` shim declares this and the next.
+#[unsafe(no_mangle)]
+pub(crate) fn roctane_burn_device_count() -> usize {
+    let first = std::env::var("ROCTANE_DEVICE").ok().and_then(|name| name.parse().ok());
+    let from =
+        |vendor, first| Device::list(vendor, &DeviceOptions::new()).map_or(0, |all| all.len().saturating_sub(first));
+    match first.unwrap_or(Selector::Rocm(0)) {
+        Selector::Rocm(first) => from(Vendor::Amd, first),
+        Selector::Cuda(first) => from(Vendor::Nvidia, first),
+        _ => Gpu::at(0).runtime().is_ok().into(),
+    }
+}
+
+#[unsafe(no_mangle)]
+fn roctane_burn_device_identity(index: usize) -> DeviceIdentity {
+    let chip = Gpu::at(index).attempt(|device| Ok([device.chip().name(), device.chip().arch()].map(String::from)));
+    let [name, fingerprint] = chip.unwrap_or_else(|_| ["no device".into(), String::new()]);
+    DeviceIdentity { name, fingerprint, physical: None }
+}

@@ -1,0 +1,19 @@
+//! Burn's `rocm` device, mostly against its CPU backend. `ROCTANE_TEST_DEVICE` names the device under test.
+
+#[macro_use]
+mod support;
+
+#[path = "../examples/models/bars.rs"]
+mod bars;
+mod device;
+mod fusion;
+mod gradients;
+mod indexing;
+mod layers;
+mod models;
+mod pointwise;
+mod pretrained;
+mod quantized;
+mod reductions;
+#[path = "../examples/models/vae.rs"]
+mod vae;

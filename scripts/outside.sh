@@ -1,0 +1,11 @@
+# Sourced, at the root, by the scripts that build a crate outside the checkout. It gives them `$scratch`, a folder that
+# goes when they end, and `$repository`, a git repository in it.
+scratch=$(mktemp -d)
+repository=$scratch/roctane-outside-$$
+trap 'rm -rf "$scratch" "${CARGO_HOME:-$HOME/.cargo}"/git/{db,checkouts}/"${repository##*/}"-*' EXIT
+
+# A repository of its own holds what is not yet committed, and needs no history.
+git init --quiet "$repository"
+git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents -t "$repository"
+git -C "$repository" add --all
+git -C "$repository" -c user.name=test -c user.email=test@example.invalid commit --quiet --message "The working tree"
