@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use super::Program;
 use super::builder::Builder;
 use super::cache::DiskCache;
-use crate::driver::{Gpu, Handle, Module};
+use crate::driver::{Failure, Gpu, Handle, Module};
 use crate::sync::{cores, lock, share};
 use crate::{Chip, Decision, Error, Result};
 
@@ -56,9 +56,9 @@ impl Kernels {
                 return Ok(handle);
             }
             let missing = |error| match error {
-                Error::Driver { message, .. } => {
+                Error::Driver { code: Failure::NOT_FOUND, .. } => {
                     let source = program.source.name;
-                    Error::invalid(name, format!("{source} has no `extern \"C\"` kernel of that name ({message})"))
+                    Error::invalid(name, format!("{source} has no `extern \"C\"` kernel of that name"))
                 }
                 other => other,
             };

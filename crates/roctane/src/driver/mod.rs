@@ -50,6 +50,7 @@ pub(crate) struct Failure {
 
 impl Failure {
     pub const OUT_OF_MEMORY: i32 = 2;
+    pub const NOT_FOUND: i32 = 500;
 
     /// A call that claims success but gives no memory.
     fn null(call: &'static str) -> Self {
