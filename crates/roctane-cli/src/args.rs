@@ -5,13 +5,13 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::str::FromStr;
 
-use roctane::{AllocatorKind, ByteSize, ConvPolicy, Device, DeviceOptions};
+use roctane::{AllocatorKind, ByteSize, ConvPolicy, Device, DeviceOptions, WeightFile};
 use roctane_vae::{Model, Options, Precision};
 
 use crate::Result;
 use crate::terminal::Bar;
 
-/// No image may have more values than this, so a larger batch is refused before its input is made.
+/// As for a picture that is read. A larger batch is refused before its input is made.
 const MAX_PIXELS: usize = 1 << 28;
 
 /// How a VAE runs on the device.
@@ -119,10 +119,18 @@ pub fn open_model(source: &Path) -> Result<Model> {
 }
 
 /// Inputs and outputs share an extension, so one slip could cost a model or a latent.
-pub fn refuse_to_overwrite(out: &Path, inputs: [&Path; 2]) -> Result {
+pub fn refuse_to_overwrite(out: &Path, inputs: &[&Path]) -> Result {
     let Ok(target) = fs::canonicalize(out) else { return Ok(()) };
-    match inputs.iter().find(|input| fs::canonicalize(input).is_ok_and(|input| input == target)) {
-        Some(input) => Err(format!("--out would overwrite the input {}; give another name", input.display()).into()),
-        None => Ok(()),
+    if let Some(input) = inputs.iter().find(|input| fs::canonicalize(input).is_ok_and(|input| input == target)) {
+        return Err(format!("--out would overwrite the input {}; give another name", input.display()).into());
     }
+    // A model that was named by its folder is no input by name. What is written with this ending has one tensor.
+    if has_extension(out, "safetensors") && WeightFile::open(out).is_ok_and(|old| old.names().count() > 1) {
+        return Err(format!("--out would overwrite the weights in {}; give another name", out.display()).into());
+    }
+    Ok(())
+}
+
+pub fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
 }

@@ -52,7 +52,7 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
         model = model.with_scaling(scaling);
     }
     let shape = model.decoded_shape(&latent)?;
-    args::refuse_to_overwrite(&args.out, [&args.model, &args.latent])?;
+    args::refuse_to_overwrite(&args.out, &[&args.model, &args.latent])?;
     Image::check_writable(&args.out, shape)?;
 
     let device = args.compute.open(options)?;

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use roctane::{Device, DeviceOptions, Selector, WeightFile};
 use roctane_vae::{Decoder, Image, Latent, LatentRange, Model, Options, Precision};
 
+use crate::args::refuse_to_overwrite;
 use crate::{Result, decode, terminal};
 
 const WEIGHTS: &[u8] = include_bytes!("../demo/mini-kl/diffusion_pytorch_model.safetensors");
@@ -28,6 +29,7 @@ pub struct Args {
 pub fn run(args: Args, selector: Option<Selector>) -> Result {
     let model = Model::from_weights(WeightFile::from_memory("the demo model", WEIGHTS)?, Some(CONFIG))?;
     let latent = Latent::from_safetensors(&WeightFile::from_memory("the demo latent", LATENT)?, LatentRange::Vae)?;
+    refuse_to_overwrite(&args.out, &[])?;
     Image::check_writable(&args.out, model.decoded_shape(&latent)?)?;
 
     let device = open(selector)?;

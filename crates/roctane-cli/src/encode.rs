@@ -11,6 +11,8 @@ use crate::args::{self, Compute};
 use crate::summary::Summary;
 use crate::terminal::{self, Bar};
 
+const FLUX2_CHANNELS: usize = 32;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A safetensors file, a diffusers or pipeline folder, or a Hugging Face repository name
@@ -34,11 +36,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args, options: DeviceOptions) -> Result {
-    args::refuse_to_overwrite(&args.out, [&args.model, &args.image])?;
+    args::refuse_to_overwrite(&args.out, &[&args.model, &args.image])?;
     Latent::check_writable(&args.out)?;
     let image = Image::read(&args.image)?;
     let model = args::open_model(&args.model)?;
     let shape = model.encoded_shape(&image)?;
+    let for_comfy = args::has_extension(&args.out, "latent");
+    if for_comfy && model.uses_sampler_range() {
+        return Err("ComfyUI would misread a tiny encoder's latent, which is in the sampler's range; \
+                    write .safetensors or .npy, or encode with the full VAE"
+            .into());
+    }
 
     let device = args.compute.open(options)?;
     let encoder = Encoder::load(&device, &model, args.compute.load_options())?;
@@ -52,8 +60,10 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     if (kept_height, kept_width) != (height, width) {
         terminal::say(format_args!("cropped {width}x{height} to its middle {kept_width}x{kept_height}"));
     }
-    if model.uses_sampler_range() && args.out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("latent")) {
-        terminal::say("a tiny encoder's latent is in the sampler's range; for ComfyUI, encode with the full VAE");
+    if model.uses_sampler_range() {
+        terminal::say("a tiny encoder's latent is in the sampler's range, so a full VAE needs --scaled for it");
+    } else if for_comfy && shape[1] == FLUX2_CHANNELS {
+        terminal::say("this latent is not packed, as ComfyUI needs FLUX.2's to be; `roctane decode` reads it");
     }
     Summary { device: &device, report, elapsed, shape, outputs: vec![args.out] }.show(args.json)
 }

@@ -28,6 +28,8 @@ impl Decoder {
     }
 
     /// Decodes a batch, whole if it fits in memory and in exact tiles if not.
+    ///
+    /// FLUX.2's latents may be packed in 128 channels, if they are ComfyUI's or in [`LatentRange::Sampler`].
     pub fn decode(&self, latent: &Latent) -> Result<(Image, Report)> {
         self.on_host(latent, None)
     }
@@ -47,18 +49,9 @@ impl Decoder {
     /// The image is row-major and has the latent's type. It is finished, and known to be finite, when this returns.
     /// Like any tensor, it counts against the device's budget.
     pub fn decode_tensor(&self, latent: &Tensor, range: LatentRange) -> Result<(Tensor, Report)> {
-        self.on_device(latent, range, None)
-    }
-
-    /// As [`decode_tensor`](Self::decode_tensor), with the callback of
-    /// [`decode_with_progress`](Self::decode_with_progress).
-    pub fn decode_tensor_with_progress(
-        &self,
-        latent: &Tensor,
-        range: LatentRange,
-        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
-    ) -> Result<(Tensor, Report)> {
-        self.on_device(latent, range, Some(&mut progress))
+        let shape = tensor_shape("latent", latent)?;
+        let shapes = [shape, self.model.decoded_shape_of(shape)?];
+        self.engine.run_on_device(("latent", latent), self.model.scalings(range)?, shapes)
     }
 
     /// What [`decode`](Self::decode) would report for a latent of `shape`, or [`Error::NoRoom`](crate::Error::NoRoom).
@@ -73,13 +66,6 @@ impl Decoder {
         let (shape, latent) = (self.model.decoded_shape(latent)?, self.model.decoder_input(latent)?);
         let (values, report) = self.engine.run_on_host(latent.values(), [latent.shape(), shape], progress)?;
         Ok((Image::from_finite(values, shape), report))
-    }
-
-    fn on_device(&self, latent: &Tensor, range: LatentRange, progress: Option<Callback>) -> Result<(Tensor, Report)> {
-        let shape = tensor_shape("latent", latent)?;
-        let shapes = [shape, self.model.decoded_shape_of(shape)?];
-        let scalings = self.model.scalings(range)?;
-        self.engine.run_on_device(("latent", latent), scalings, shapes, progress)
     }
 }
 

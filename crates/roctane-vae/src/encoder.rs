@@ -25,7 +25,8 @@ impl Encoder {
         self.engine.dtype()
     }
 
-    /// Encodes a batch to the mean of its posterior, in [`LatentRange::Vae`].
+    /// Encodes a batch to the mean of its posterior. That is in [`LatentRange::Vae`], unless the model
+    /// [uses the sampler's range](Model::uses_sampler_range).
     ///
     /// A side that is no multiple of [`Model::spatial_factor`] is cropped to one, about its centre.
     pub fn encode(&self, image: &Image) -> Result<(Latent, Report)> {
@@ -45,17 +46,10 @@ impl Encoder {
     /// As [`encode`](Self::encode), for an NCHW tensor from -1 to 1 of any float type and strides, with no copy through
     /// the host. The latent is row-major and has the image's type.
     pub fn encode_tensor(&self, image: &Tensor) -> Result<(Tensor, Report)> {
-        self.on_device(image, None)
-    }
-
-    /// As [`encode_tensor`](Self::encode_tensor), with the callback of
-    /// [`encode_with_progress`](Self::encode_with_progress).
-    pub fn encode_tensor_with_progress(
-        &self,
-        image: &Tensor,
-        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
-    ) -> Result<(Tensor, Report)> {
-        self.on_device(image, Some(&mut progress))
+        let given = tensor_shape("image", image)?;
+        let shapes @ [kept, _] = self.shapes(given)?;
+        let crop = |image: &Tensor, axis: usize| image.narrow(axis, (given[axis] - kept[axis]) / 2, kept[axis]);
+        self.engine.run_on_device(("image", &crop(&crop(image, 2)?, 3)?), &[], shapes)
     }
 
     /// As [`Decoder::plan`](crate::Decoder::plan), for an image of `shape`.
@@ -72,14 +66,8 @@ impl Encoder {
     fn on_host(&self, image: &Image, progress: Option<Callback>) -> Result<(Latent, Report)> {
         let shapes = self.shapes(image.shape())?;
         let (values, report) = self.engine.run_on_host(self.model.encoder_input(image)?.values(), shapes, progress)?;
-        Ok((Latent::new(values, shapes[1], LatentRange::Vae)?, report))
-    }
-
-    fn on_device(&self, image: &Tensor, progress: Option<Callback>) -> Result<(Tensor, Report)> {
-        let given = tensor_shape("image", image)?;
-        let shapes @ [kept, _] = self.shapes(given)?;
-        let crop = |image: &Tensor, axis: usize| image.narrow(axis, (given[axis] - kept[axis]) / 2, kept[axis]);
-        self.engine.run_on_device(("image", &crop(&crop(image, 2)?, 3)?), &[], shapes, progress)
+        let range = if self.model.uses_sampler_range() { LatentRange::Sampler } else { LatentRange::Vae };
+        Ok((Latent::new(values, shapes[1], range)?, report))
     }
 }
 

@@ -144,7 +144,7 @@ fn family(channels: usize) -> &'static str {
         4 => " (SD 1.5, SD 2 or SDXL)",
         16 => " (SD3 or FLUX.1)",
         32 => " (FLUX.2)",
-        128 => " (FLUX.2, still packed in 2x2 patches)",
+        128 => " (FLUX.2, packed in 2x2 patches)",
         _ => "",
     }
 }

@@ -18,10 +18,10 @@ const COMFY_MARKER: &str = "latent_format_version_0";
 /// Which of two ranges a latent's values are in. Nothing in the values tells, and the wrong one ruins the picture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LatentRange {
-    /// What the encoder gives and the decoder takes. ComfyUI's nodes pass these around.
+    /// What a full VAE's encoder gives and its decoder takes. ComfyUI's nodes pass these around.
     Vae,
-    /// What a diffusion model works on, and what a diffusers pipeline returns. Decoding undoes the model's
-    /// [`Scaling`] first.
+    /// What a diffusion model works on, and what a diffusers pipeline or a tiny encoder returns. A full VAE undoes
+    /// its [`Scaling`] first.
     Sampler,
 }
 
@@ -31,7 +31,7 @@ pub struct Latent {
     shape: [usize; 4],
     values: Vec<f32>,
     range: LatentRange,
-    /// ComfyUI's latents are always in a full VAE's range, which most tiny autoencoders do not take.
+    /// ComfyUI's latents are in a full VAE's range, which a tiny autoencoder does not take, or else are FLUX.2's packed ones.
     pub(crate) from_comfy: bool,
 }
 

@@ -1,18 +1,15 @@
 //! The same weights and latents, stored in other ways, give the same picture.
 
 use roctane::f16;
-use roctane_vae::{Decoder, Encoder, Image, Latent, LatentRange, Model, Options, Precision, Scaling};
+use roctane_vae::{Decoder, Image, Latent, LatentRange, Model, Options, Precision, Scaling};
 use rstest::rstest;
 use safetensors::Dtype;
 use serde_json::json;
 use tempfile::tempdir;
 
-use super::{Tensors, config, small_latent};
-use crate::support::{data, device, relative_error};
-
-fn decode(model: &Model, latent: &Latent) -> Image {
-    Decoder::load(&device(), model, Options::new().precision(Precision::F32)).unwrap().decode(latent).unwrap().0
-}
+use super::{Tensors, assert_same_picture, config, decode, small_latent};
+use crate::support::{data, device};
+use crate::vae::encoder;
 
 fn picture(model: &Model) -> Image {
     decode(model, &small_latent(model.latent_channels(), LatentRange::Vae))
@@ -20,13 +17,7 @@ fn picture(model: &Model) -> Image {
 
 fn encoding(model: &Model) -> Latent {
     let image = Image::new((0..3 * 8 * 16).map(|index| (index as f32).cos()).collect(), [1, 3, 8, 16]).unwrap();
-    Encoder::load(&device(), model, Options::new().precision(Precision::F32)).unwrap().encode(&image).unwrap().0
-}
-
-#[track_caller]
-fn assert_close(found: &Image, expected: &Image) {
-    let error = relative_error(found.values(), expected.values());
-    assert!(error <= 1e-5, "the error is {error}");
+    encoder(&device(), model, Precision::F32).encode(&image).unwrap().0
 }
 
 #[rstest]
@@ -86,7 +77,7 @@ fn every_naming_of_the_tiny_autoencoder_gives_the_same_results() {
     authors_tiny("", "other.").without("other.").save(folder.path().join("taesd_decoder.safetensors"));
     authors_tiny("other.", "").without("other.").save(folder.path().join("taesd_encoder.safetensors"));
     let expected = Model::open(data("tiny")).unwrap();
-    let whole = [("taesd_decoder.", "taesd_encoder."), ("decoder.", "encoder.")];
+    let whole = [("taesd_decoder.", "taesd_encoder."), ("decoder.", "encoder."), ("vae.decoder.", "vae.encoder.")];
     let whole = whole.map(|(decoder, encoder)| authors_tiny(decoder, encoder).model(None));
     for model in whole.into_iter().chain([Model::open(&folder)]).map(Result::unwrap) {
         assert_eq!(picture(&model).values(), picture(&expected).values());
@@ -113,15 +104,19 @@ fn an_fp8_weight_is_widened_and_its_scale_applied(#[case] scale_name: Option<&st
     assert_eq!(picture(&narrow.model(None).unwrap()).values(), picture(&wide.model(None).unwrap()).values());
 }
 
+fn sd3_numbers() -> Scaling {
+    Scaling::new(1.5305, 0.0609).unwrap()
+}
+
 #[test]
 fn a_samplers_latent_is_unscaled_by_the_flag_or_by_the_configs_statistics() {
     let sampled = small_latent(4, LatentRange::Sampler);
     let check = |model: Model, undo: &dyn Fn(usize, f32) -> f32| {
         let values = sampled.values().iter().enumerate().map(|(index, &value)| undo(index / 6, value));
         let expected = decode(&model, &Latent::new(values.collect(), sampled.shape(), LatentRange::Vae).unwrap());
-        assert_close(&decode(&model, &sampled), &expected);
+        assert_same_picture(&decode(&model, &sampled), &expected);
     };
-    check(Model::open(data("sd")).unwrap().with_scaling(Scaling::SD3), &|_, value| value / 1.5305 + 0.0609);
+    check(Model::open(data("sd")).unwrap().with_scaling(sd3_numbers()), &|_, value| value / 1.5305 + 0.0609);
     let (mean, deviation) = ([1.0, -2.0, 0.5, 0.0], [3.0, 0.5, 1.0, 2.0]);
     let statistics = config("sd", json!({ "latents_mean": mean, "latents_std": deviation, "scaling_factor": 0.5 }));
     let model = Tensors::of("sd").model(Some(&statistics)).unwrap();
@@ -140,8 +135,17 @@ fn a_config_from_before_scales_were_stated_is_stable_diffusions() {
 #[test]
 fn a_tiny_decoder_scales_a_full_vaes_latent_and_never_a_samplers() {
     let (plain, sampled) = (Model::open(data("tiny")).unwrap(), small_latent(4, LatentRange::Sampler));
-    let (expected, told) = (decode(&plain, &sampled), plain.with_scaling(Scaling::SD3));
+    let (expected, told) = (decode(&plain, &sampled), plain.with_scaling(sd3_numbers()));
     assert_eq!(decode(&told, &sampled).values(), expected.values());
     let full = sampled.values().iter().map(|value| value / 1.5305 + 0.0609).collect();
-    assert_close(&decode(&told, &Latent::new(full, sampled.shape(), LatentRange::Vae).unwrap()), &expected);
+    assert_same_picture(&decode(&told, &Latent::new(full, sampled.shape(), LatentRange::Vae).unwrap()), &expected);
+}
+
+#[test]
+fn a_tiny_encoders_latent_is_the_samplers_and_so_is_never_scaled_again() {
+    let plain = Model::open(data("tiny")).unwrap();
+    let told = plain.clone().with_scaling(Scaling::SDXL);
+    let latent = encoding(&told);
+    assert_eq!(latent.range(), LatentRange::Sampler);
+    assert_eq!(decode(&told, &latent), decode(&plain, &latent));
 }

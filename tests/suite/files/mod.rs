@@ -2,6 +2,7 @@
 
 mod allocations;
 mod decoding;
+mod flux;
 mod latents;
 mod models;
 pub mod mutations;
@@ -13,12 +14,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use roctane::WeightFile;
-use roctane_vae::{Latent, LatentRange, Model};
+use roctane_vae::{Image, Latent, LatentRange, Model, Precision};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
-use crate::support::{data, f32_bytes};
+use crate::support::{data, device, f32_bytes, relative_error};
+use crate::vae::decoder;
 
 const WEIGHTS: &str = "diffusion_pytorch_model.safetensors";
 
@@ -91,6 +93,16 @@ fn config(model: &str, changes: Value) -> Value {
 /// A latent of 2x3 pixels, whose values all differ.
 fn small_latent(channels: usize, range: LatentRange) -> Latent {
     Latent::new((0..channels * 6).map(|index| (index as f32).sin()).collect(), [1, channels, 2, 3], range).unwrap()
+}
+
+fn decode(model: &Model, latent: &Latent) -> Image {
+    decoder(&device(), model, Precision::F32).decode(latent).unwrap().0
+}
+
+#[track_caller]
+fn assert_same_picture(found: &Image, expected: &Image) {
+    let error = relative_error(found.values(), expected.values());
+    assert!(found.shape() == expected.shape() && error <= 1e-5, "the error is {error}");
 }
 
 /// Asserts that `result` is an error of one line that has every one of `words`.

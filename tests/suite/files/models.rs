@@ -65,10 +65,13 @@ fn a_lone_file_asks_for_its_scale_only_when_it_matters() {
     assert!(knows_its_scale(&model.with_scaling(Scaling::SDXL)));
 }
 
-#[test]
-fn a_scale_that_needs_flux2s_batch_norm_is_refused() {
-    let model = Tensors::of("sd").with_zeros("bn.running_mean", &[16]).model(Some(&config("sd", json!({})))).unwrap();
-    assert_refused(model.decoded_shape(&small_latent(4, LatentRange::Sampler)), &["batch-normalises"]);
+#[rstest]
+#[case("flux", Scaling::SDXL, LatentRange::Sampler)]
+#[case("sd", Scaling::FLUX1, LatentRange::Sampler)]
+#[case("tiny", Scaling::SD3, LatentRange::Vae)]
+fn another_familys_scaling_is_refused(#[case] name: &str, #[case] scaling: Scaling, #[case] range: LatentRange) {
+    let model = Model::open(data(name)).unwrap().with_scaling(scaling);
+    assert_refused(model.decoded_shape(&small_latent(model.latent_channels(), range)), &["this model's family"]);
 }
 
 /// The `sd` model in three shards, of which the second holds the middle block.
@@ -186,9 +189,10 @@ fn a_config_that_we_would_get_wrong_is_refused(#[case] model: &str, #[case] chan
     assert_refused(Tensors::of(model).model(Some(&config(model, changes))), &[cause]);
 }
 
-#[test]
-fn a_layer_that_we_would_leave_out_is_refused() {
-    let name = "decoder.up_blocks.0.attentions.0.to_q.weight";
+#[rstest]
+fn a_layer_that_we_would_leave_out_is_refused(
+    #[values("decoder.up_blocks.0.attentions.0.to_q.weight", "quantize.embedding.weight")] name: &str,
+) {
     assert_refused(Tensors::of("sd").with_zeros(name, &[64, 64]).model(None), &[name, "no known layer"]);
 }
 

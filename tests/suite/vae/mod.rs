@@ -39,7 +39,7 @@ pub fn decoder(device: &Device, model: &Model, precision: Precision) -> Decoder 
     Decoder::load(device, model, Options::new().precision(precision)).unwrap()
 }
 
-fn encoder(device: &Device, model: &Model, precision: Precision) -> Encoder {
+pub fn encoder(device: &Device, model: &Model, precision: Precision) -> Encoder {
     Encoder::load(device, model, Options::new().precision(precision)).unwrap()
 }
 
@@ -114,10 +114,11 @@ impl EncodeCase {
     pub fn named(name: &str) -> Self {
         let case = entry(&support::data("encode-cases.json"), name);
         let path = |key: &str| support::data(case[key].as_str().unwrap());
+        let range = if name == "tiny" { LatentRange::Sampler } else { LatentRange::Vae };
         Self {
             model: Model::open(path("model")).unwrap(),
             image: Image::read(path("image")).unwrap(),
-            expected: Latent::read(path("expected"), LatentRange::Vae).unwrap(),
+            expected: Latent::read(path("expected"), range).unwrap(),
         }
     }
 
@@ -129,7 +130,7 @@ impl EncodeCase {
     #[track_caller]
     pub fn check(&self, encoder: &Encoder) -> roctane_vae::Report {
         let (latent, report) = encoder.encode(&self.image).unwrap();
-        assert_eq!((latent.shape(), latent.range()), (self.expected.shape(), LatentRange::Vae));
+        assert_eq!((latent.shape(), latent.range()), (self.expected.shape(), self.expected.range()));
         assert_within(latent.values(), self.expected.values(), report.dtype);
         report
     }

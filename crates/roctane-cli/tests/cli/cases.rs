@@ -1,6 +1,7 @@
 //! The reference cases and the demo, through the command.
 
 use std::fs;
+use std::path::PathBuf;
 
 use roctane_vae::{Image, Latent, LatentRange};
 use serde_json::Value;
@@ -8,42 +9,36 @@ use serde_json::Value;
 use crate::support::relative_error;
 use crate::{Folder, Run, data};
 
-fn cases(list: &str) -> Vec<Value> {
-    let cases: Vec<Value> = serde_json::from_slice(&fs::read(data(list)).unwrap()).unwrap();
+/// Runs `command` on each case of `list`, whose key `input` is its flag too. `read` gives a result's shape and values.
+fn check_cases(list: &str, [command, input, out]: [&str; 3], read: fn(PathBuf) -> ([usize; 4], Vec<f32>)) {
+    let (folder, mut cases) =
+        (Folder::new(), serde_json::from_slice::<Vec<Value>>(&fs::read(data(list)).unwrap()).unwrap());
+    // The two large cases differ from `one-pixel` only in size. The suite decodes both, and the demo is one of them.
+    cases.retain(|case| case["name"] != "photo" && case["name"] != "two-tone");
     assert!(!cases.is_empty());
-    cases
+    for case in cases {
+        let [name, model, file, expected] = ["name", "model", input, "expected"].map(|key| case[key].as_str().unwrap());
+        let flags = case["flags"].as_array().into_iter().flatten().map(|flag| flag.as_str().unwrap());
+        let line = format!("{command} --model @{model} --{input} @{file} --out {out} --dtype f32");
+        folder.roctane(&line).args(flags).succeeds();
+        let [found, expected] = [folder.path(out), data(expected)].map(read);
+        let error = relative_error(&found.1, &expected.1);
+        assert!(found.0 == expected.0 && error <= 1e-4, "{name}: {:?}, with an error of {error}", found.0);
+    }
 }
 
-/// The two large cases differ from `one-pixel` only in size. The suite decodes both, and the demo is one of them.
 #[test]
 fn every_decode_case_is_within_tolerance() {
-    let folder = Folder::new();
-    for case in cases("cases.json").iter().filter(|case| case["name"] != "photo" && case["name"] != "two-tone") {
-        let [name, model, latent, expected] =
-            ["name", "model", "latent", "expected"].map(|key| case[key].as_str().unwrap());
-        let flags = case["flags"].as_array().unwrap().iter().map(|flag| flag.as_str().unwrap());
-        let line = format!("decode --model @{model} --latent @{latent} --out out.safetensors --dtype f32");
-        folder.roctane(&line).args(flags).succeeds();
-        let [found, expected] = [folder.path("out.safetensors"), data(expected)].map(|path| Image::read(path).unwrap());
-        assert_eq!(found.shape(), expected.shape(), "{name}");
-        let error = relative_error(found.values(), expected.values());
-        assert!(error <= 1e-4, "{name}: {error}");
-    }
+    check_cases("cases.json", ["decode", "latent", "out.safetensors"], |path| {
+        Image::read(path).map(|image| (image.shape(), image.values().to_vec())).unwrap()
+    });
 }
 
 #[test]
 fn every_encode_case_is_within_tolerance() {
-    let folder = Folder::new();
-    for case in cases("encode-cases.json") {
-        let [name, model, image, expected] =
-            ["name", "model", "image", "expected"].map(|key| case[key].as_str().unwrap());
-        folder.roctane(&format!("encode --model @{model} --image @{image} --out out.latent --dtype f32")).succeeds();
-        let [found, expected] =
-            [folder.path("out.latent"), data(expected)].map(|path| Latent::read(path, LatentRange::Vae).unwrap());
-        assert_eq!(found.shape(), expected.shape(), "{name}");
-        let error = relative_error(found.values(), expected.values());
-        assert!(error <= 1e-4, "{name}: {error}");
-    }
+    check_cases("encode-cases.json", ["encode", "image", "out.npy"], |path| {
+        Latent::read(path, LatentRange::Vae).map(|latent| (latent.shape(), latent.values().to_vec())).unwrap()
+    });
 }
 
 #[test]
@@ -64,9 +59,9 @@ fn a_picture_survives_encoding_and_decoding() {
     let folder = Folder::new();
     let model = "--model @../../crates/roctane-cli/demo/mini-kl --dtype f32";
     Image::read(data("encode-mini-kl.image.safetensors")).unwrap().write(folder.path("in.png")).unwrap();
-    let messages = folder.roctane(&format!("encode {model} --image in.png --out z.npy")).succeeds().err;
+    let messages = folder.roctane(&format!("encode {model} --image in.png --out z.latent")).succeeds().err;
     assert!(messages.contains("cropped 77x107 to its middle 72x104"), "{messages}");
-    folder.roctane(&format!("decode {model} --latent z.npy --out out.png")).succeeds();
+    folder.roctane(&format!("decode {model} --latent z.latent --out out.png")).succeeds();
     let [before, after] = ["in.png", "out.png"].map(|name| Image::read(folder.path(name)).unwrap());
     let rows = before.values().chunks(107 * 77).flat_map(|plane| plane.chunks(77).skip(1).take(104));
     let middle: Vec<f32> = rows.flat_map(|row| &row[2..74]).copied().collect();
@@ -87,11 +82,9 @@ fn with_no_gpu_the_demo_says_so_and_draws_the_photograph() {
 }
 
 #[test]
-fn a_comfy_latent_and_a_tiny_autoencoder_get_a_warning_until_the_family_is_named() {
+fn a_tiny_autoencoder_is_told_a_comfy_latents_family_and_says_its_own_range() {
     let folder = Folder::new();
-    let encode = "encode --model @tiny --dtype f32 --image @encode-tiny.image.safetensors --out z.latent";
-    assert!(folder.roctane(encode).succeeds().err.contains("for ComfyUI, encode with the full VAE"));
-    let mut decode = folder.roctane("decode --model @tiny --dtype f32 --latent z.latent --out out.png");
-    assert!(decode.succeeds().err.contains("--scaling"));
-    assert!(decode.args(["--scaling", "sdxl"]).succeeds().err.starts_with("wrote out.png"));
+    folder.roctane("decode --model @tiny --dtype f32 --latent @comfy.latent --scaling sdxl --out out.png").succeeds();
+    let encode = "encode --model @tiny --dtype f32 --image @encode-tiny.image.safetensors --out z.npy";
+    assert!(folder.roctane(encode).succeeds().err.contains("a full VAE needs --scaled"));
 }

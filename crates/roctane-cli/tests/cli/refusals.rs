@@ -16,6 +16,8 @@ const DECODE: &str = "decode --model @sd --latent @comfy.latent --dtype f32 --ou
 #[case("decode --model @sd --latent @flux.latent.safetensors --out out.png", &["16 channels", "takes 4", "FLUX.1"])]
 #[case("decode --model @sd --latent @comfy.latent --scaled --out out.png", &["without --scaled"])]
 #[case("decode --model @sd --latent @comfy.latent --scaling sdxl --out out.png", &["add --scaled"])]
+#[case("decode --model @tiny --latent @comfy.latent --out out.png", &["full VAE's", "--scaling"])]
+#[case("decode --model https://example.invalid/vae --latent @comfy.latent --out out.png", &["URL", "owner/name"])]
 #[case("decode --model @sd-encoder --latent @comfy.latent --out out.png", &["no decoder"])]
 #[case("decode --model @sd --latent @comfy.latent --out out.jpg", &["out.jpg", ".png or .safetensors"])]
 #[case("decode --model @sd --latent @comfy.latent --out missing/out.png", &["the folder missing does not exist"])]
@@ -23,6 +25,8 @@ const DECODE: &str = "decode --model @sd --latent @comfy.latent --dtype f32 --ou
 #[case("encode --model @tiny --image @cases.json --out z.npy", &["cases.json", "not a PNG"])]
 #[case("encode --model @tiny --image @encode-sd.image.safetensors --out z.png", &["z.png", ".latent"])]
 #[case("decode --model @sd --latent @comfy.latent --out out.png --conv no.toml", &["cannot read no.toml"])]
+#[case("encode --model @tiny --image @encode-tiny.image.safetensors --out z.latent", &["ComfyUI", "full VAE"])]
+#[case("demo --out demo.png/", &["names a folder"])]
 #[case("demo --out missing/demo.png", &["does not exist"])]
 #[case("kernels --arch radeon --out objects", &["radeon"])]
 fn bad_input_is_refused_before_the_device(#[case] line: &str, #[case] words: &[&str]) {
@@ -112,6 +116,10 @@ fn an_input_is_never_overwritten() {
     let folder = Folder::new();
     fs::copy(data("one-pixel.latent.safetensors"), folder.path("z.safetensors")).unwrap();
     folder.roctane("decode --model @sd --latent z.safetensors --out ./z.safetensors").fails_with(&["overwrite"]);
+    fs::create_dir(folder.path("vae")).unwrap();
+    fs::copy(data("sd/config.json"), folder.path("vae/config.json")).unwrap();
+    fs::copy(data("ldm.safetensors"), folder.path("vae/a.safetensors")).unwrap();
+    folder.roctane("decode --model vae --latent z.safetensors --out vae/a.safetensors").fails_with(&["the weights"]);
 }
 
 #[rstest]

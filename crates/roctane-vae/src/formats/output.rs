@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, is_separator};
 
 use tempfile::{Builder, NamedTempFile};
 
@@ -17,6 +17,9 @@ pub(crate) struct Pending {
 impl Pending {
     /// Fails if `path` could not be written, so this is also the check that runs before long work.
     pub fn create(path: &Path) -> Result<Self> {
+        if path.to_string_lossy().ends_with(is_separator) {
+            return Err(Error::file(path, "this names a folder; give the name of a file"));
+        }
         // Renaming would replace a symbolic link, not the file that it names.
         let destination = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
         let permissions = match fs::metadata(&destination) {

@@ -243,7 +243,9 @@ pub(super) fn describe(catalog: &Catalog, prefix: &str, side: Side, config: &Con
     for step in steps {
         step(&mut builder, &structure);
     }
-    let params = builder.claims.finish(&[format!("{}.", names.root), format!("{prefix}{}.", quant_name(side))])?;
+    // A VQ autoencoder differs from this one only by its codebook.
+    let modules = [names.root.clone(), format!("{prefix}{}", quant_name(side)), format!("{prefix}quantize")];
+    let params = builder.claims.finish(&modules.map(|module| module + "."))?;
     structure.check(config, side)?;
     if let Some(width) = structure.widths.iter().find(|width| width.checked_rem(groups) != Some(0)) {
         return Err(format!(

@@ -5,14 +5,15 @@ mod config;
 mod half;
 #[cfg(feature = "hub")]
 mod hub;
+mod inputs;
 mod kl;
 pub(crate) mod layers;
 mod locate;
+mod patches;
 mod range;
 mod store;
 mod tiny;
 
-use std::borrow::Cow;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -22,13 +23,11 @@ use self::catalog::Catalog;
 use self::config::Config;
 pub(crate) use self::half::{Half, Weights};
 use self::layers::Network;
+use self::patches::BatchNorm;
 use self::range::SamplerRange;
 use self::store::Store;
 use crate::error::list;
-use crate::{Error, Image, Latent, LatentRange, Progress, Result, Scaling, formats};
-
-/// FLUX.2's latents have this many channels, and its tiny autoencoder takes the same range as its full one.
-const FLUX2_CHANNELS: usize = 32;
+use crate::{Error, Progress, Result, Scaling};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Side {
@@ -77,34 +76,23 @@ impl Model {
         Self::recognise(&[Store::single(weights)], config)
     }
 
-    /// Sets how latents in [`LatentRange::Sampler`] are scaled, in place of what the config says. A lone file cannot
-    /// tell: Stable Diffusion 1.5 and SDXL differ in nothing else, and nor do SD3 and FLUX.1.
+    /// Sets how latents in the [sampler's range](crate::LatentRange) are scaled, in place of what the config says. A lone
+    /// file cannot tell: Stable Diffusion 1.5 and SDXL differ in nothing else, and nor do SD3 and FLUX.1.
     ///
     /// A model that [uses the sampler's range](Self::uses_sampler_range) needs no scaling for those latents. There it
-    /// says that latents in [`LatentRange::Vae`] are a full VAE's, to be scaled before they are decoded.
+    /// says that latents in the VAE's range are a full VAE's, to be scaled before they are decoded.
     #[must_use]
     pub fn with_scaling(self, scaling: Scaling) -> Self {
-        let native = self.uses_sampler_range();
-        Self {
-            range: if native { SamplerRange::Native(scaling.reversed()) } else { SamplerRange::Scaled(scaling) },
-            ..self
-        }
+        let range = match self.range {
+            SamplerRange::Native(_) => SamplerRange::Native(Some(scaling.reversed())),
+            _ => SamplerRange::Scaled(scaling),
+        };
+        Self { range, ..self }
     }
 
-    /// Whether the model's own latents are in the sampler's range, as those of the tiny autoencoders before TAEF2 are.
+    /// Whether the model's own latents are in the sampler's range, as those of the tiny autoencoders are.
     pub fn uses_sampler_range(&self) -> bool {
-        self.either_half().is_some_and(|(_, half)| half.network.is_tiny()) && self.latent_channels() != FLUX2_CHANNELS
-    }
-
-    /// The shape of the image that `latent` decodes to, or why this model cannot decode it.
-    pub fn decoded_shape(&self, latent: &Latent) -> Result<[usize; 4]> {
-        self.scalings(latent.range())?;
-        self.decoded_shape_of(latent.shape())
-    }
-
-    /// The shape of the latent that `image` encodes to, or why this model cannot encode it.
-    pub fn encoded_shape(&self, image: &Image) -> Result<[usize; 4]> {
-        self.encoded_shape_of(image.shape())
+        matches!(self.range, SamplerRange::Native(_))
     }
 
     /// The channels of this model's latents.
@@ -126,75 +114,6 @@ impl Model {
 
     pub(crate) fn encoder(&self) -> Result<&Half> {
         self.encoder.as_ref().map_err(|problem| Error::file(&self.path, problem))
-    }
-
-    pub(crate) fn decoded_shape_of(&self, [batch, channels, height, width]: [usize; 4]) -> Result<[usize; 4]> {
-        let Network { in_channels, out_channels, factor, .. } = self.decoder()?.network;
-        if channels != in_channels {
-            return Err(Error::Channels { latent: channels, model: in_channels, path: self.path.clone() });
-        }
-        let shape = [batch, out_channels, height.saturating_mul(factor), width.saturating_mul(factor)];
-        formats::value_count(&shape).map_err(|problem| Error::Input(format!("the image is too large: {problem}")))?;
-        Ok(shape)
-    }
-
-    pub(crate) fn encoded_shape_of(&self, [batch, channels, height, width]: [usize; 4]) -> Result<[usize; 4]> {
-        let Network { in_channels, out_channels, factor, .. } = self.encoder()?.network;
-        let path = self.path.display();
-        if channels != in_channels {
-            Err(Error::Input(format!("the image has {channels} channels, but {path} takes {in_channels}")))
-        } else if height.min(width) < factor {
-            Err(Error::Input(format!("the image is {width}x{height}, but {path} needs at least {factor}x{factor}")))
-        } else {
-            Ok([batch, out_channels, height / factor, width / factor])
-        }
-    }
-
-    /// `latent`, checked and in the range that the decoder takes.
-    pub(crate) fn decoder_input<'a>(&self, latent: &'a Latent) -> Result<Cow<'a, Latent>> {
-        self.decoded_shape(latent)?;
-        let ([_, _, height, width], scalings) = (latent.shape(), self.scalings(latent.range())?);
-        if scalings.is_empty() {
-            if latent.from_comfy && self.uses_sampler_range() {
-                tracing::warn!(
-                    "ComfyUI saves latents in a full VAE's range, but this tiny autoencoder takes the sampler's; \
-                     unless a tiny encoder made this latent, name its family with --scaling, such as sdxl"
-                );
-            }
-            return Ok(Cow::Borrowed(latent));
-        }
-        let planes = latent.values().chunks_exact(height * width).zip(scalings.iter().cycle());
-        let values = planes.flat_map(|(plane, scaling)| plane.iter().map(|&value| scaling.undo(value)));
-        Latent::new(values.collect(), latent.shape(), LatentRange::Vae).map(Cow::Owned)
-    }
-
-    /// `image`, checked and cropped about its centre to whole latent pixels, as ComfyUI does.
-    pub(crate) fn encoder_input<'a>(&self, image: &'a Image) -> Result<Cow<'a, Image>> {
-        let [_, _, height, width] = self.encoded_shape(image)?;
-        let factor = self.encoder()?.network.factor;
-        let (height, width) = (height * factor, width * factor);
-        Ok(match image.shape() {
-            [_, _, old_height, old_width] if (old_height, old_width) == (height, width) => Cow::Borrowed(image),
-            _ => Cow::Owned(image.centre_crop(height, width)),
-        })
-    }
-
-    /// What to undo so that the decoder takes a latent in `range`: nothing, one scaling, or one for each channel.
-    pub(crate) fn scalings(&self, range: LatentRange) -> Result<&[Scaling]> {
-        let channels = self.decoder()?.network.in_channels;
-        match &self.range {
-            SamplerRange::Native(_) if range == LatentRange::Sampler => Ok(&[]),
-            SamplerRange::Native(scaling) => Ok(std::slice::from_ref(scaling)),
-            _ if range == LatentRange::Vae => Ok(&[]),
-            SamplerRange::Scaled(scaling) => Ok(std::slice::from_ref(scaling)),
-            SamplerRange::Normalised(scalings) => Ok(scalings),
-            SamplerRange::Unknown => Err(Error::UnknownScaling { path: self.path.clone(), channels }),
-            SamplerRange::Packed => Err(Error::file(
-                &self.path,
-                "this VAE's sampler packs and batch-normalises its latents, which is not undone here; \
-                 give the latent that the decoder takes, without --scaled",
-            )),
-        }
     }
 
     /// Opening succeeds only with at least one half.
@@ -223,12 +142,13 @@ impl Model {
             (None, None) => return Err(refuse(no_vae(&first.catalog))),
             (decoder, encoder) => (decoder.unwrap_or(absent(Side::Decoder)), encoder.unwrap_or(absent(Side::Encoder))),
         };
-        let has_batch_norm = first.catalog.0.contains_key("bn.running_mean");
-        let range = match &decoder {
-            Ok(half) => SamplerRange::read(&config, &half.network, has_batch_norm).map_err(refuse)?,
-            Err(_) => SamplerRange::Unknown,
-        };
-        let model = Self { path: first.path.clone(), decoder, encoder, range };
+        let mut model = Self { path: first.path.clone(), decoder, encoder, range: SamplerRange::Unknown };
+        let prefix = kl::prefixes(&first.catalog, Side::Decoder).first().copied().unwrap_or_default();
+        if let Some(norm) = BatchNorm::find(&first.catalog, prefix, &config).map_err(refuse)? {
+            model.range = SamplerRange::Packed(norm);
+        } else if let Some((_, half)) = model.either_half() {
+            model.range = SamplerRange::read(&config, &half.network, model.latent_channels()).map_err(refuse)?;
+        }
         if !has_config && model.either_half().is_some_and(|(_, half)| kl::has_unusual_widths(&half.network)) {
             let (path, groups) = (model.path.display(), kl::USUAL_GROUPS);
             tracing::warn!(

@@ -70,6 +70,9 @@ fn entry(file: &WeightFile, number: usize, name: &str) -> Option<Entry> {
 
 /// Opens a file, an index, a config's folder or a folder. Gives one store, or one for each half.
 pub(super) fn open(path: &Path) -> Result<(Vec<Store>, Option<Config>)> {
+    if path.starts_with("https:") || path.starts_with("http:") {
+        return Err(Error::file(path, "a URL is not fetched; download the file, or name its repository as owner/name"));
+    }
     if fs::metadata(path).map_err(Error::reading(path))?.is_dir() {
         return open_folder(path);
     }

@@ -1,5 +1,7 @@
 //! The tiny autoencoder (TAESD and its kin), whose weights are named by their position in a sequence.
 
+use std::collections::BTreeSet;
+
 use super::Side;
 use super::catalog::{Catalog, Claims};
 use super::config::Config;
@@ -18,21 +20,19 @@ pub(super) struct Sequence {
 }
 
 impl Sequence {
-    /// Tries the names of diffusers, of ComfyUI, of the author's whole model, and of his file for each half.
+    /// Tries the names of diffusers and of the author's whole model under any prefix (ComfyUI's is `taesd_`), and then
+    /// those of his file for each half.
     pub fn find(catalog: &Catalog, side: Side) -> Option<Self> {
-        let own = usize::from(side == Side::Decoder);
-        let namings = [
-            (format!("{side}.layers."), 0),
-            (format!("taesd_{side}."), own),
-            (format!("{side}."), own),
-            ("".into(), own),
-        ];
+        let (own, root) = (usize::from(side == Side::Decoder), format!("{side}."));
+        let parents: BTreeSet<_> = catalog.0.keys().filter_map(|name| Some(name.split_once(&root)?.0)).collect();
+        let wholes = |parent| [(format!("{parent}{root}layers."), 0), (format!("{parent}{root}"), own)];
+        let namings = parents.into_iter().flat_map(wholes).chain([(String::new(), own)]);
         // The decoder has a ReLU before its first block, which tells the two halves' bare files apart.
         let is_here = |Self { prefix, first }: &Self| {
-            let is_block = |position: usize| catalog.has(&format!("{prefix}{position}.conv"));
+            let is_block = |position: usize| catalog.has(&format!("{prefix}{position}.conv.0"));
             is_block(first + 1 + own) && (side == Side::Encoder || !is_block(*first))
         };
-        namings.into_iter().map(|(prefix, first)| Self { prefix, first }).find(is_here)
+        namings.map(|(prefix, first)| Self { prefix, first }).find(is_here)
     }
 
     fn module(&self, position: usize) -> String {

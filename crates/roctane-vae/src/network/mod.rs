@@ -103,7 +103,6 @@ impl Engine {
         (what, input): (&str, &Tensor),
         scalings: &[Scaling],
         shapes: [[usize; 4]; 2],
-        progress: Option<Callback>,
     ) -> Result<(Tensor, Report)> {
         let output = match self.device.empty(&shapes[1], input.dtype()) {
             Err(roctane::Error::OutOfMemory { needed, available, limit }) => {
@@ -114,7 +113,7 @@ impl Engine {
             }
             output => output?,
         };
-        match self.run(&mut Ends::Device { input, scalings, output: Some(&output) }, shapes, progress) {
+        match self.run(&mut Ends::Device { input, scalings, output: Some(&output) }, shapes, None) {
             Err(Error::Overflow { .. }) if !self.is_finite(input)? => Err(Error::Input(format!(
                 "the {what} holds NaN or infinity; whatever made it failed, often by overflowing f16"
             ))),

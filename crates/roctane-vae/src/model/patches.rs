@@ -1,0 +1,59 @@
+//! FLUX.2's latents as its sampler and ComfyUI have them: each 2x2 patch of a channel is four normalised channels.
+
+use super::Half;
+use super::catalog::Catalog;
+use super::config::Config;
+use crate::formats::tensors;
+use crate::{Error, Latent, Result, Scaling};
+
+/// The pixels of a patch.
+pub(super) const PATCH: usize = 4;
+
+/// diffusers' default, and ComfyUI's constant.
+const EPS: f32 = 1e-4;
+
+/// Where the statistics are. They are read only for a latent that needs them.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct BatchNorm {
+    module: String,
+    eps: f32,
+}
+
+impl BatchNorm {
+    /// The batch norm of the VAE whose names start with `prefix`, if it has one.
+    pub fn find(catalog: &Catalog, prefix: &str, config: &Config) -> std::result::Result<Option<Self>, String> {
+        let module = format!("{prefix}bn");
+        Ok(catalog.has(&module).then_some(Self { module, eps: config.get("batch_norm_eps")?.unwrap_or(EPS) }))
+    }
+
+    /// What it did to each packed channel.
+    pub fn scalings(&self, decoder: &Half) -> Result<Vec<Scaling>> {
+        let channels = PATCH * decoder.network.in_channels;
+        let refuse = |problem| Error::file(&decoder.path, problem);
+        let read = |part: &str| {
+            let name = format!("{}.{part}", self.module);
+            match decoder.files.iter().find(|file| file.info(&name).is_some_and(|info| info.shape() == [channels])) {
+                Some(file) => Ok(tensors::read(file, &name)?.values),
+                None => Err(refuse(format!("{name} is missing, or does not have the shape [{channels}]"))),
+            }
+        };
+        let each = read("running_mean")?.into_iter().zip(read("running_var")?);
+        let scalings = each.map(|(mean, variance)| Scaling::new((variance + self.eps).sqrt().recip(), mean));
+        scalings.collect::<Result<_>>().map_err(|error| refuse(format!("in {}, {error}", self.module)))
+    }
+}
+
+pub(super) fn unpacked_shape([batch, channels, height, width]: [usize; 4]) -> [usize; 4] {
+    [batch, channels / PATCH, 2 * height, 2 * width]
+}
+
+/// Puts each patch's pixels back in their places.
+pub(super) fn unpack(packed: &Latent) -> Result<Latent> {
+    let shape @ [_, _, height, width] = unpacked_shape(packed.shape());
+    let value = |index: usize| {
+        let (plane, row, column) = (index / (height * width), index / width % height, index % width);
+        let packed_plane = PATCH * plane + 2 * (row % 2) + column % 2;
+        packed.values()[(packed_plane * (height / 2) + row / 2) * (width / 2) + column / 2]
+    };
+    Latent::new((0..packed.values().len()).map(value).collect(), shape, packed.range())
+}

@@ -1,0 +1,86 @@
+//! FLUX's latents as ComfyUI and the samplers have them.
+
+use roctane_vae::{Latent, LatentRange, Model, Scaling};
+use rstest::rstest;
+use tempfile::tempdir;
+
+use super::{Tensors, assert_refused, assert_same_picture, decode, small_latent};
+use crate::support::{Seeded, data};
+use crate::vae::seeded_latent;
+
+const SHAPE: [usize; 4] = [2, 32, 2, 4];
+const PACKED: [usize; 4] = [2, 128, 1, 2];
+
+fn mean(channel: usize) -> f32 {
+    (channel as f32).sin()
+}
+
+fn variance(channel: usize) -> f32 {
+    channel as f32 / 32.0
+}
+
+/// A model of the test data, with a first layer that takes FLUX.2's channels.
+fn widened(model: &str, first: &str) -> Tensors {
+    let outputs = Tensors::of(model).0[first].1[0];
+    let weights: Vec<_> = Seeded::new(3).values(outputs * 32 * 9).iter().map(|weight| weight / 10.0).collect();
+    Tensors::of(model).with(first, &[outputs, 32, 3, 3], &weights)
+}
+
+fn flux2() -> Tensors {
+    let [means, variances] = [mean, variance].map(|of| (0..128).map(of).collect::<Vec<_>>());
+    let tensors = widened("flux", "decoder.conv_in.weight");
+    tensors.with("bn.running_mean", &[128], &means).with("bn.running_var", &[128], &variances)
+}
+
+/// As einops' `b c (i pi) (j pj) -> b (c pi pj) i j`, and then `normalise` for each packed channel.
+fn pack(latent: &Latent, normalise: impl Fn(usize, f32) -> f32) -> Vec<f32> {
+    let mut packed = Vec::new();
+    for (index, plane) in latent.values().chunks(8).enumerate() {
+        for (part, pixels) in [[0, 2], [1, 3], [4, 6], [5, 7]].into_iter().enumerate() {
+            packed.extend(pixels.map(|pixel| normalise(index % 32 * 4 + part, plane[pixel])));
+        }
+    }
+    packed
+}
+
+fn from_comfy(values: &[f32]) -> Latent {
+    let file = Tensors::default().with("latent_tensor", &PACKED, values).with_zeros("latent_format_version_0", &[0]);
+    Latent::read(file.save(tempdir().unwrap().path().join("z.latent")), LatentRange::Vae).unwrap()
+}
+
+#[rstest]
+fn a_packed_latent_gives_the_picture_of_the_plain_one(#[values("", "vae.")] prefix: &str) {
+    let (model, plain) = (flux2().renamed(|name| format!("{prefix}{name}")).model(None).unwrap(), seeded_latent(SHAPE));
+    let packed = pack(&plain, |channel, value| (value - mean(channel)) / (variance(channel) + 1e-4).sqrt());
+    let expected = decode(&model, &plain);
+    for latent in [from_comfy(&packed), Latent::new(packed, PACKED, LatentRange::Sampler).unwrap()] {
+        assert_same_picture(&decode(&model, &latent), &expected);
+    }
+}
+
+#[test]
+fn the_tiny_decoder_takes_a_packed_latent_still_normalised() {
+    let model = widened("tiny", "decoder.layers.0.weight").without("encoder").model(None).unwrap();
+    let plain = seeded_latent(SHAPE);
+    assert!(model.uses_sampler_range());
+    assert_eq!(decode(&model, &from_comfy(&pack(&plain, |_, value| value))), decode(&model, &plain));
+}
+
+#[test]
+fn a_flux2_latent_whose_range_is_in_doubt_is_refused() {
+    let model = flux2().model(None).unwrap();
+    assert_refused(model.decoded_shape(&small_latent(128, LatentRange::Vae)), &["2x2 patches", "add --scaled"]);
+    assert_refused(model.decoded_shape(&small_latent(32, LatentRange::Sampler)), &["leave out --scaled"]);
+    let packed = small_latent(128, LatentRange::Sampler);
+    let scaled = model.with_scaling(Scaling::new(2.0, 0.0).unwrap());
+    assert_refused(scaled.decoded_shape(&packed), &["batch norm", "--scaling"]);
+    let incomplete = flux2().without("bn.running_var").model(None).unwrap();
+    assert_refused(incomplete.decoded_shape(&packed), &["bn.running_var is missing"]);
+}
+
+#[test]
+fn a_pipelines_list_of_patches_is_told_from_another_familys_latent() {
+    let model = Model::open(data("flux")).unwrap();
+    assert_refused(model.decoded_shape(&seeded_latent([1, 1, 256, 64])), &["[1, 256, 64]", "_unpack_latents"]);
+    assert_refused(model.decoded_shape(&seeded_latent([1, 4, 64, 64])), &["4 channels", "SDXL"]);
+}
