@@ -1,6 +1,6 @@
 //! Allocation strategies, budgets, and figures that mislead.
 
-#[allow(dead_code)]
+#[expect(dead_code, reason = "an example has a `main`")]
 #[path = "../../examples/allocator.rs"]
 mod example;
 

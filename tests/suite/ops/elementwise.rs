@@ -88,8 +88,12 @@ fn tensors_past_2_to_the_31_and_32_elements_are_filled_and_summed_to_their_end()
         };
         let plan = device.plan(job).unwrap();
         assert!(plan.peak_bytes() >= 2 * len);
-        if !is_simulated() && plan.peak_bytes() <= device.available().unwrap().bytes {
-            assert_eq!(device.run(&plan, job).unwrap(), ((len + 6) as f64, vec![1, 7]));
+        if is_simulated() {
+            continue;
         }
+        if plan.peak_bytes() > device.available().unwrap().bytes {
+            return crate::support::skip(&format!("{} bytes of device memory", plan.peak_bytes()));
+        }
+        assert_eq!(device.run(&plan, job).unwrap(), ((len + 6) as f64, vec![1, 7]));
     }
 }

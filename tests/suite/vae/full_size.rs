@@ -6,13 +6,11 @@ use roctane::{ConvAlgorithm, ConvPolicy};
 use roctane_vae::{Decoder, Precision, Report};
 
 use super::{decoder, encoder, least_budget};
-use crate::support;
+use crate::support::{self, MIB};
 
-#[allow(dead_code)]
 #[path = "../../../crates/roctane-cli/src/bench/seeded.rs"]
 mod seeded;
 
-const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
 
 static DECODER: LazyLock<Decoder> = LazyLock::new(|| {

@@ -6,9 +6,7 @@ use roctane_vae::{Error, LatentRange, Precision};
 use rstest::rstest;
 
 use super::{Case, budgeted, decoder, least_budget, model, seeded_latent};
-use crate::support;
-
-const KIB: usize = 1 << 10;
+use crate::support::{self, KIB};
 
 #[test]
 fn all_five_allocators_give_the_same_picture_and_take_the_plans_peak() {
