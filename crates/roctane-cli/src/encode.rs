@@ -60,10 +60,12 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     if (kept_height, kept_width) != (height, width) {
         terminal::say(format_args!("cropped {width}x{height} to its middle {kept_width}x{kept_height}"));
     }
-    if model.uses_sampler_range() {
-        terminal::say("a tiny encoder's latent is in the sampler's range, so a full VAE needs --scaled for it");
-    } else if for_comfy && shape[1] == FLUX2_CHANNELS {
-        terminal::say("this latent is not packed, as ComfyUI needs FLUX.2's to be; `roctane decode` reads it");
-    }
+    let note = match (model.uses_sampler_range(), shape[1] == FLUX2_CHANNELS) {
+        (true, false) => Some("a tiny encoder's latent is in the sampler's range, so a full VAE needs --scaled for it"),
+        (true, true) => Some("this latent is in the sampler's range and not packed, so decode it with TAEF2 alone"),
+        (false, true) if for_comfy => Some("ComfyUI takes only FLUX.2's packed latents, and this one is not packed"),
+        (false, _) => None,
+    };
+    note.into_iter().for_each(terminal::say);
     Summary { device: &device, report, elapsed, shape, outputs: vec![args.out] }.show(args.json)
 }
