@@ -42,3 +42,15 @@ fn a_broken_source_a_missing_kernel_and_a_foreign_tensor_are_errors_that_leave_t
     assert!(matches!(run(&other, &MIXED, "mine", &out), Err(Error::DeviceMismatch { .. })));
     run(&device, &MIXED, "mine", &out).unwrap();
 }
+
+#[test]
+fn a_workgroup_past_the_kernels_bounds_is_refused_and_the_device_goes_on() {
+    static BOUNDED: KernelSource =
+        KernelSource::new("bounded.hip", r#"extern "C" __global__ void __launch_bounds__(64) idle(int) {}"#);
+    let device = device();
+    // SAFETY: the kernel takes one int, and touches no memory.
+    let launch =
+        |threads| unsafe { device.launch_kernel(&BOUNDED, "idle", [1; 3], threads, KernelArgs::new().value(0)) };
+    assert!(matches!(launch(128), Err(Error::Driver { .. })));
+    launch(64).and_then(|()| device.synchronize()).unwrap();
+}

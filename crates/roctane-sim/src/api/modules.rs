@@ -79,8 +79,11 @@ pub unsafe extern "C" fn hipModuleLaunchKernel(
         loaded(state, module)?;
         let (device, name) = (state.working()?, kernel.name.clone());
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        // HIP has no code of its own for a block that passes only the kernel's bounds.
+        let fits_chip = check_geometry(grid, block, u32::MAX).is_ok();
+        let refusal = if fits_chip { hipErrorLaunchFailure } else { hipErrorInvalidConfiguration };
         check_geometry(grid, block, kernel.max_threads)
-            .or_else(|why| misuse(hipErrorInvalidConfiguration, format!("kernel {name}: {why}")))?;
+            .or_else(|why| misuse(refusal, format!("kernel {name}: {why}")))?;
         if dynamic_lds_bytes != 0 {
             return misuse(hipErrorNotSupported, format!("kernel {name}: dynamic LDS is not simulated"));
         }

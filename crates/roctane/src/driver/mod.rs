@@ -63,7 +63,9 @@ impl Failure {
 
     /// Whether queued work went wrong: an ECC error, a bad address, a timeout, an assertion or another trap.
     fn is_fault(&self) -> bool {
+        // HIP also gives 719 when it refuses a launch for its size. A real fault shows again at the next wait.
         matches!(self.code, 214 | 700 | 702 | 710 | 714..=719)
+            && (self.call, self.code) != ("hipModuleLaunchKernel", 719)
     }
 }
 

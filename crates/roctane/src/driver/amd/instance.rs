@@ -46,20 +46,7 @@ impl Instance {
         let mut properties = hipDeviceProp_tR0600::default();
         // SAFETY: the struct has the layout that this entry point fills.
         unsafe { hip!(self.hip, hipGetDevicePropertiesR0600(&mut properties, index)) }?;
-        let (name, target) = (properties.name(), properties.gcn_arch_name());
-        let (arch, xnack) = split_target(&target);
-        Ok(Chip {
-            // HIP has no product name for a card that is missing from the system's list.
-            name: if name.is_empty() { arch.to_owned() } else { name },
-            arch: arch.to_owned(),
-            vendor: Vendor::Amd,
-            wave_size: properties.warpSize.unsigned_abs(),
-            compute_units: properties.multiProcessorCount.unsigned_abs().max(1),
-            lds_bytes: properties.sharedMemPerBlock,
-            memory_bytes: properties.totalGlobalMem,
-            integrated: properties.integrated != 0,
-            xnack,
-        })
+        Ok(describe(&properties))
     }
 
     pub fn open(&self, index: usize) -> Status<Box<dyn Driver>> {
@@ -104,5 +91,36 @@ impl Instance {
             Some(machine) => AmdCompiler::new(machine.hiprtc(), roctane_sim::compiler_identity()),
             None => AmdCompiler::beside(&self.hip)?,
         }))
+    }
+}
+
+fn describe(properties: &hipDeviceProp_tR0600) -> Chip {
+    let (name, target) = (properties.name(), properties.gcn_arch_name());
+    let (arch, xnack) = split_target(&target);
+    Chip {
+        // HIP has no product name for a card that is missing from the system's list.
+        name: if name.is_empty() { arch.to_owned() } else { name },
+        arch: arch.to_owned(),
+        vendor: Vendor::Amd,
+        // Kernels run in the waves that hiprtc compiled them for. On Windows, HIP reports its own setting.
+        wave_size: Chip::from_arch(arch).map_or(properties.warpSize.unsigned_abs(), |chip| chip.wave_size),
+        compute_units: properties.multiProcessorCount.unsigned_abs().max(1),
+        lds_bytes: properties.sharedMemPerBlock,
+        memory_bytes: properties.totalGlobalMem,
+        integrated: properties.integrated != 0,
+        xnack,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_radeon_that_reports_waves_of_64_is_compiled_for_waves_of_32() {
+        let mut properties = hipDeviceProp_tR0600::default();
+        properties.warpSize = 64;
+        properties.gcnArchName[..7].copy_from_slice(&b"gfx1100".map(|byte| byte as _));
+        assert_eq!(describe(&properties).wave_size(), 32);
     }
 }
