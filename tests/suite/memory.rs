@@ -53,7 +53,7 @@ fn every_strategy_gives_the_same_result_within_its_budget() {
         let device = Device::open(options).unwrap();
         assert_computes(&device);
         let error = take(&device, 2 * MIB + 1).unwrap_err();
-        let Error::OutOfMemory { needed, available, limit: MemoryLimit::Budget } = error else { panic!("{error}") };
+        let Error::OutOfMemory { needed, available, limit: MemoryLimit::Budget, .. } = error else { panic!("{error}") };
         assert_eq!((needed, available), (2 * MIB + 256, 2 * MIB), "{}", device.allocator_name());
         take(&device, 2 * MIB).unwrap();
         assert_computes(&device);

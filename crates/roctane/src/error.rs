@@ -13,6 +13,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// An option or a `ROCTANE_*` variable has a value that cannot be used.
     #[error("`{value}` is not a valid {what}; {expected}")]
+    #[non_exhaustive]
     InvalidOption {
         /// The kind of value, and the variable that it came from, if any.
         what: String,
@@ -24,6 +25,7 @@ pub enum Error {
 
     /// No GPU of the kind asked for can be used: there is no vendor library, no device, or the devices are hidden.
     #[error("{cause}; {remedy}")]
+    #[non_exhaustive]
     NoGpu {
         /// What was looked for and what was found.
         cause: String,
@@ -33,6 +35,7 @@ pub enum Error {
 
     /// There are GPUs, but none with the index asked for.
     #[error("there is no device {requested}; choose one of: {}", .found.join(", "))]
+    #[non_exhaustive]
     NoSuchDevice {
         /// The selector that was given.
         requested: String,
@@ -42,6 +45,7 @@ pub enum Error {
 
     /// The kernel compiler is missing, or cannot compile for the chip.
     #[error("{cause}; {remedy}")]
+    #[non_exhaustive]
     NoCompiler {
         /// What was looked for and what was found.
         cause: String,
@@ -51,6 +55,7 @@ pub enum Error {
 
     /// The kernel compiler refused a program.
     #[error("compiling {program} for {arch} failed: {log}")]
+    #[non_exhaustive]
     Compile {
         /// The source's name and its defines.
         program: String,
@@ -62,6 +67,7 @@ pub enum Error {
 
     /// The budget or the driver refused memory. The device stays usable.
     #[error("out of device memory: {} needed, but at most {} {}", ByteSize(*.needed).exact(), ByteSize(*.available).exact(), .limit.refusal())]
+    #[non_exhaustive]
     OutOfMemory {
         /// The bytes asked for.
         needed: usize,
@@ -73,6 +79,7 @@ pub enum Error {
 
     /// The driver would not pin the little host memory that every transfer goes through.
     #[error("the driver would not pin {} of host memory; free some memory or raise `ulimit -l`", ByteSize(*.needed))]
+    #[non_exhaustive]
     OutOfPinnedMemory {
         /// The least that transfers need.
         needed: usize,
@@ -80,6 +87,7 @@ pub enum Error {
 
     /// The allocation strategy does not suit the device, or a custom allocator broke its contract.
     #[error("the `{allocator}` allocator {problem}")]
+    #[non_exhaustive]
     Allocator {
         /// The strategy's name.
         allocator: String,
@@ -89,6 +97,7 @@ pub enum Error {
 
     /// A kernel or a copy faulted. Every later call on the device gives this error.
     #[error("{device} is lost after a fault ({cause}); restart the program to use it again")]
+    #[non_exhaustive]
     DeviceLost {
         /// The device.
         device: String,
@@ -98,6 +107,7 @@ pub enum Error {
 
     /// A driver call failed in a way that leaves the device usable.
     #[error("{call} failed on {device}: {message} (code {code}); if it persists, check the GPU driver's installation")]
+    #[non_exhaustive]
     Driver {
         /// The device.
         device: String,
@@ -113,6 +123,7 @@ pub enum Error {
     #[error(
         "the `{algorithm}` convolution algorithm cannot run {convolution}: {cause}; use `auto` or `builtin` instead"
     )]
+    #[non_exhaustive]
     ConvUnavailable {
         /// The algorithm.
         algorithm: ConvAlgorithm,
@@ -124,6 +135,7 @@ pub enum Error {
 
     /// An op was given a tensor of another device.
     #[error("an op on {expected} was given a tensor on {found}; move it with `Tensor::to_device` first")]
+    #[non_exhaustive]
     DeviceMismatch {
         /// The device that runs the op.
         expected: String,
@@ -133,6 +145,7 @@ pub enum Error {
 
     /// A tensor has another element type than the call needs.
     #[error("expected a tensor of {expected}, but it holds {found}; cast it first")]
+    #[non_exhaustive]
     DTypeMismatch {
         /// The type that the call needs.
         expected: DType,
@@ -142,6 +155,7 @@ pub enum Error {
 
     /// An argument has a shape, a range or a value that the call cannot take.
     #[error("{op}: {problem}")]
+    #[non_exhaustive]
     InvalidArgument {
         /// The call.
         op: &'static str,
@@ -153,6 +167,7 @@ pub enum Error {
     #[error(
         "an earlier op was given the index {index} for an axis of {extent} entries, and passed it over; check the indices"
     )]
+    #[non_exhaustive]
     IndexOutOfRange {
         /// One of the indices that were out of range.
         index: i128,
@@ -171,6 +186,7 @@ pub enum Error {
 
     /// A file of weights, of rules or of tuning cannot be used.
     #[error("{} {}", .path.display(), .problem.replace(char::is_control, "?"))]
+    #[non_exhaustive]
     InvalidFile {
         /// The file.
         path: PathBuf,
@@ -180,6 +196,7 @@ pub enum Error {
 
     /// A file has no tensor of the name asked for.
     #[error("{} has no tensor named `{name}`", .path.display())]
+    #[non_exhaustive]
     MissingTensor {
         /// The file.
         path: PathBuf,

@@ -6,6 +6,7 @@ use crate::{DType, Tensor};
 
 /// A number of any element type, held exactly. Every Rust number converts into one.
 #[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
 pub enum Scalar {
     /// Where an integer is needed it loses its fraction and saturates, and NaN gives 0.
     Float(f64),
@@ -34,6 +35,7 @@ impl Scalar {
 
 /// An argument of a pointwise op: a tensor, or a number that stands for every element and costs no upload.
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub enum Operand<'a> {
     /// It broadcasts against the other tensors, as in NumPy.
     Tensor(&'a Tensor),

@@ -152,7 +152,7 @@ fn an_index_out_of_range_touches_nothing_and_is_reported_once() {
         let indices = device.tensor_from_slice(&[bad, 1], &[2]).unwrap();
         let coordinates = indices.reshape(&[2, 1]).unwrap();
         let reported =
-            |result| matches!(result, Err(Error::IndexOutOfRange { index, extent: 3 }) if index == bad.into());
+            |result| matches!(result, Err(Error::IndexOutOfRange { index, extent: 3, .. }) if index == bad.into());
         let picked = device.gather(&x, 0, &indices).unwrap();
         assert!(reported(picked.to_vec::<f32>().map(drop)));
         assert_eq!(picked.to_vec::<f32>().unwrap(), [0.0, 5.0]);

@@ -105,7 +105,7 @@ impl Engine {
         shapes: [[usize; 4]; 2],
     ) -> Result<(Tensor, Report)> {
         let output = match self.device.empty(&shapes[1], input.dtype()) {
-            Err(roctane::Error::OutOfMemory { needed, available, limit }) => {
+            Err(roctane::Error::OutOfMemory { needed, available, limit, .. }) => {
                 let ends = &mut Ends::Device { input, scalings, output: None };
                 let (smallest, held) =
                     (self.fit(&*self.parameters()?, ends, shapes, 0)?, self.held(self.device.available()?));

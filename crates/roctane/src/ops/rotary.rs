@@ -10,7 +10,8 @@ use crate::{Device, Error, Result, Tensor};
 const OP: &str = "rotate";
 
 /// Which elements of the last axis turn together.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Pairing {
     /// Each of the first half, with the one at its place in the second.
     Halves,
