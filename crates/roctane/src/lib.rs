@@ -13,6 +13,17 @@
 //! # Ok::<(), roctane::Error>(())
 //! ```
 //!
+//! # Where to look
+//! | For | See |
+//! |---|---|
+//! | Choosing a GPU, a budget or an allocator | [`DeviceOptions`], [`Selector`], [`AllocatorKind`] |
+//! | Loading a safetensors file | [`WeightFile`], [`Device::load_weights`] |
+//! | Views, which cost nothing | [`Tensor::narrow`], [`Tensor::permute`], [`Tensor::reshape`] |
+//! | General ops | [`Device::binary`], [`Device::reduce`], [`Device::matmul`], [`Device::index_select`] |
+//! | Convolution with its neighbours fused in | [`Device::filter`], [`Device::conv2d`], [`Conv`] |
+//! | Attention | [`Device::attention`], [`Device::attention_heads`] |
+//! | A kernel of your own | [`Device::launch_kernel`] |
+//!
 //! # Design
 //! - HIP and hiprtc are loaded at run time, so a build needs no ROCm and one binary serves HIP 6 and 7.
 //! - Kernels are compiled on first use and cached on disk. They never depend on a size, so a new size compiles nothing.
@@ -20,6 +31,10 @@
 //! - The allocator, the budget and the [`ConvPolicy`] belong to a device and not to the process, so that one model's
 //!   needs do not slow another.
 //! - [`Device::plan`] measures a job before it runs, so memory runs out at the start or not at all.
+//! - Ops take any strides. Images are NCHW in shape and convolutions leave them channels last in memory, so a network
+//!   settles into the fast layout with no call to convert it.
+//! - Long work is divided among launches, because a desktop's driver resets a GPU that is busy for two seconds.
+//! - Nothing falls back to the CPU. The simulator runs the same kernels there, but only when it is asked for by name.
 //!
 //! # Cargo features
 //! - `cuda`: the same kernels on NVIDIA GPUs.
