@@ -50,7 +50,7 @@ impl Report {
         for used in plan.convolutions() {
             let entry = convolutions.entry(used.algorithm).or_default();
             entry.count += used.count;
-            entry.reasons.insert(used.reason.clone());
+            entry.reasons.insert(used.reason);
         }
         let (planned_bytes, flop) = (plan.peak_bytes(), plan.flop());
         Self { dtype, tiles, peak_bytes, planned_bytes, available, flop, convolutions, matrix }

@@ -6,6 +6,10 @@ use std::sync::Arc;
 use crate::memory::Buffer;
 use crate::{DType, Device, Element, Error, Result};
 
+/// The most elements of a view, whether it repeats them or has an empty axis. No device holds as many, and with these
+/// few no product of a tensor's numbers overflows.
+pub(crate) const MOST_ELEMENTS: usize = 1 << 43;
+
 /// An array on a device. Cloning shares the memory.
 ///
 /// The shape is logical (NCHW for images); the physical layout is in the strides.
@@ -120,7 +124,7 @@ impl Device {
 
     /// Uploads little-endian elements of any type, from memory of any alignment, as a row-major tensor.
     pub fn tensor_from_bytes(&self, bytes: &[u8], shape: &[usize], dtype: DType) -> Result<Tensor> {
-        let needed = byte_len(shape, dtype)?;
+        let needed = view_byte_len(shape, dtype)?;
         if needed != bytes.len() {
             let problem = format!("{shape:?} of {dtype} takes {needed} bytes, but {} were given", bytes.len());
             return Err(Error::invalid("upload", problem));
@@ -141,6 +145,15 @@ pub(crate) fn byte_len(shape: &[usize], dtype: DType) -> Result<usize> {
         Some(bytes) if isize::try_from(bytes).is_ok() => Ok(if shape.contains(&0) { 0 } else { bytes }),
         _ => Err(Error::invalid("shape", format!("{shape:?} of {dtype} is too large to address"))),
     }
+}
+
+/// [`byte_len`], for a shape that no allocation bounds.
+pub(crate) fn view_byte_len(shape: &[usize], dtype: DType) -> Result<usize> {
+    let bytes = byte_len(shape, dtype)?;
+    if shape.iter().map(|&extent| extent.max(1)).product::<usize>() > MOST_ELEMENTS {
+        return Err(Error::invalid("shape", format!("{shape:?} passes the limit of {MOST_ELEMENTS} elements")));
+    }
+    Ok(bytes)
 }
 
 pub(crate) fn contiguous_strides(shape: &[usize]) -> Vec<usize> {

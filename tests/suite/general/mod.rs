@@ -3,6 +3,7 @@
 mod arrays;
 mod casts;
 mod convolutions;
+mod extremes;
 mod indexing;
 mod layouts;
 mod pointwise;

@@ -100,8 +100,10 @@ fn a_preferred_solution_that_fails_gives_way_to_builtin_and_is_not_offered_again
     let device = support::device_on(&machine).with_conv_policy(preferring(Vendor));
     let layer = Layer::new(&device, DType::F32, 5);
     machine.fail_call_to("miopenConvolutionForwardImmediate", 1);
-    layer.check(&device);
-    assert_eq!(ran(&machine), [1, 0, 1]);
+    let kept = device.plan(|device| layer.convolve(device)).unwrap();
+    let used = layer.check(&device);
+    assert!(used.algorithm == Builtin && used.reason.contains("fails in miopenConvolutionForwardImm"), "{used:?}");
+    assert_eq!((ran(&machine), kept.is_current(&device)), ([1, 0, 1], false));
     assert_eq!(layer.check(&device).algorithm, Vendor);
     assert_eq!(["miopen_winograd", "miopen_gemm"].map(|name| machine.counts().kernel(name).launches), [0, 1]);
 }
@@ -181,4 +183,25 @@ fn a_run_repeats_its_rehearsal_s_choice_whatever_memory_is_left_by_then() {
     let output = device.run(&plan, |device| layer.convolve(device)).unwrap();
     drop(_rest);
     assert_close(&output, &layer.expected);
+}
+
+#[test]
+fn a_plan_reports_the_algorithm_of_its_latest_run() {
+    let machine = radeon().build();
+    let device = support::device_on(&machine).with_conv_policy(preferring(Im2col));
+    let layer = Layer::new(&device, DType::F32, 5);
+    let plan = device.plan(|device| layer.convolve(device)).unwrap();
+    machine.fail_call_to("rocblas_gemm_strided_batched_ex", 1);
+    for expected in [Builtin, Im2col] {
+        assert_close(&device.run(&plan, |device| layer.convolve(device)).unwrap(), &layer.expected);
+        assert_eq!(plan.convolutions()[0].algorithm, expected);
+    }
+}
+
+#[test]
+fn a_plan_made_for_another_chip_is_refused() {
+    let plan = support::sim("gfx1100").plan(|device| device.empty(&[1], DType::U8)).unwrap();
+    let other = support::sim("gfx1036");
+    let error = other.run(&plan, |device| device.empty(&[1], DType::U8)).unwrap_err();
+    assert!(!plan.is_current(&other) && error.to_string().contains("plan again"), "{error}");
 }

@@ -37,6 +37,11 @@ impl Key {
     }
 }
 
+/// The folder that was chosen, or else ours in the user's cache, if there is one.
+pub(crate) fn cache_root(chosen: Option<&Path>) -> Option<PathBuf> {
+    chosen.map(Path::to_owned).or_else(|| Some(dirs::cache_dir()?.join("roctane")))
+}
+
 pub(super) struct DiskCache {
     /// `None` if the user has no cache folder.
     folder: Option<PathBuf>,
@@ -44,8 +49,7 @@ pub(super) struct DiskCache {
 
 impl DiskCache {
     pub fn new(root: Option<&Path>) -> Self {
-        let root = root.map(Path::to_owned).or_else(|| Some(dirs::cache_dir()?.join("roctane")));
-        Self { folder: root.map(|root| root.join(FOLDER)) }
+        Self { folder: cache_root(root).map(|root| root.join(FOLDER)) }
     }
 
     pub fn folder(&self) -> Option<&Path> {

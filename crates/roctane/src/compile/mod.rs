@@ -7,6 +7,7 @@ mod kernels;
 mod offline;
 mod program;
 
+pub(crate) use cache::cache_root;
 pub(crate) use kernels::Kernels;
 pub use offline::{CodeObject, compile_kernels};
 pub(crate) use program::Program;

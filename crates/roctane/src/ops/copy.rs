@@ -109,9 +109,11 @@ impl Device {
     /// The tensor in row-major order with no gaps. One that already is, is shared.
     pub fn contiguous(&self, tensor: &Tensor) -> Result<Tensor> {
         self.check_owns(tensor)?;
-        if tensor.is_contiguous() {
-            return Ok(tensor.clone());
-        }
+        if tensor.is_contiguous() { Ok(tensor.clone()) } else { self.fresh_copy(tensor) }
+    }
+
+    /// A row-major copy at an aligned address.
+    pub(super) fn fresh_copy(&self, tensor: &Tensor) -> Result<Tensor> {
         let output = self.empty(&tensor.shape, tensor.dtype)?;
         self.copy(tensor, &output)?;
         Ok(output)

@@ -3,8 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-pub(super) use super::functions::Activation;
-use super::functions::{Binary, Function, Unary};
+use super::functions::{Activation, Binary, Function, Unary};
 use super::launch::{Class, Data, dtype_code};
 use super::programs;
 use super::views::broadcast_shape;
@@ -208,7 +207,7 @@ impl Device {
                 &program,
                 if wide { "elementwise_wide" } else { "elementwise" },
                 &walk,
-                MAX_STEPS / 8,
+                if library { class.library_steps(MAX_STEPS / 8) } else { MAX_STEPS / 8 },
                 args,
             )
         };

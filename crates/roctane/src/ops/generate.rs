@@ -137,7 +137,7 @@ impl Device {
         let walk = Walk::new([Axis { size: output.len().div_ceil(4), strides: [4] }]);
         let args = |walk| GenerateArgs { walk, output: output.data(), count: output.len() as u64, ..args };
         let program = programs::general(&roctane_kernels::GENERATE, self.chip(), Class::of(dtype));
-        self.launch_walk(&program, "generate", &walk, MAX_STEPS / 8, args)?;
+        self.launch_walk(&program, "generate", &walk, Class::of(dtype).library_steps(MAX_STEPS / 8), args)?;
         Ok(output)
     }
 }

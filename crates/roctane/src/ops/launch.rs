@@ -16,6 +16,10 @@ pub(super) const PIECE_BYTES: usize = 16;
 /// of the two seconds after which a desktop driver resets the GPU.
 pub(super) const FLOP_PER_UNIT: u64 = 16_000_000_000;
 
+/// The most terms of one sum that a product's kernel takes. One block walks them all, and at this many does about as
+/// much as a compute unit may in one launch.
+pub(super) const MAX_DEPTH: usize = 1 << 19;
+
 /// With up to 512 threads each, this keeps a launch below HIP's limit of 2^32 threads.
 const MAX_BLOCKS: u64 = 1 << 22;
 
@@ -50,6 +54,12 @@ pub(super) enum Class {
 
 impl Class {
     pub const ALL: [Self; 3] = [Self::Single, Self::Double, Self::Integer];
+
+    /// The steps of a launch that calls the maths library, where f32 may take `steps`. Radeons are 16 or 32 times
+    /// slower in f64.
+    pub fn library_steps(self, steps: usize) -> usize {
+        if self == Self::Double { steps / 16 } else { steps }
+    }
 
     pub fn of(dtype: DType) -> Self {
         match dtype.arithmetic() {

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{Class, Data, FLOATS, THREADS, extents};
+use super::launch::{Class, Data, FLOATS, MAX_DEPTH, THREADS, int};
 use super::matrix::MatrixUnit;
 use super::matvec;
 use super::pack::Side;
@@ -10,7 +10,7 @@ use super::product::{Product, Window};
 use super::programs::{self, Target};
 use super::views::broadcast_shape;
 use super::walk::{Axis, Walk, WalkArgs};
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{Binary, DType, Device, Error, Result, Tensor};
 
 const OP: &str = "matmul";
 
@@ -46,6 +46,9 @@ impl Device {
         if a.is_empty() || b.is_empty() {
             return self.zeros(&batched(m, n), dtype);
         }
+        if k > MAX_DEPTH {
+            return self.matmul_in_parts(a, b, &batched(m, n));
+        }
         let (a, b) = (a.broadcast_to(&batched(m, k))?, b.broadcast_to(&batched(k, n))?);
         if Class::of(dtype) != Class::Single {
             return self.plain_matmul(&a, &b, &batched(m, n));
@@ -72,6 +75,20 @@ impl Device {
             return self.matvec(&a, &lines, None, None)?.reshape(&batched(m, n));
         }
         self.matmul_on(self.matrix_unit(dtype)?, &a, &b)?.reshape(&batched(m, n))
+    }
+
+    /// Adds up the products of parts of the depth, in the type of the arithmetic, so that the result is rounded once.
+    fn matmul_in_parts(&self, a: &Tensor, b: &Tensor, shape: &[usize]) -> Result<Tensor> {
+        let (depth, wide) = (a.shape[a.shape.len() - 1], a.dtype.arithmetic());
+        int(OP, depth)?;
+        let total = self.zeros(shape, wide)?;
+        for start in (0..depth).step_by(MAX_DEPTH) {
+            let part = |factor: &Tensor, from_end| {
+                self.cast(&factor.narrow(factor.shape.len() - from_end, start, MAX_DEPTH.min(depth - start))?, wide)
+            };
+            self.binary_into(Binary::Add, &total, &self.matmul(&part(a, 1)?, &part(b, 2)?)?, &total)?;
+        }
+        self.cast(&total, a.dtype)
     }
 
     /// Both operands have all the batch axes.
@@ -102,16 +119,9 @@ impl Device {
         Ok(output)
     }
 
+    /// `[batch, m, k]` times `[batch or 1, k, n]`. Neither is empty.
     pub(super) fn matmul_on(&self, unit: MatrixUnit, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        let [a_batch, m, k] = extents(OP, a, "optional batch, rows, columns")?;
-        let [b_batch, b_rows, n] = extents(OP, b, "optional batch, rows, columns")?;
-        let batch = if a_batch == 1 { b_batch } else { a_batch };
-        if k != b_rows || ![1, batch].contains(&b_batch) {
-            return Err(Error::invalid(OP, format!("{:?} and {:?} do not multiply", a.shape, b.shape)));
-        }
-        if a.is_empty() || b.is_empty() {
-            return self.zeros(&[batch, m, n], a.dtype);
-        }
+        let (batch, m, n) = (a.shape[0], a.shape[1], b.shape[2]);
         let target = Target { chip: self.chip(), dtype: a.dtype, unit };
         let packed = self.pack(target, Side::Right, &b.permute(&[0, 2, 1])?, [0, 0])?;
         let output = self.empty(&[batch, m, n], a.dtype)?;
@@ -123,9 +133,9 @@ impl Device {
             target,
             window: Window::POINTWISE,
             padding: [0, 0],
-            input: &as_image(&a.broadcast_to(&[batch, m, k])?),
+            input: &as_image(a),
             packed: &packed,
-            batched: b_batch > 1,
+            batched: b.shape[0] > 1,
             bias: None,
             norm: None,
             residual: None,

@@ -81,11 +81,4 @@ impl Device {
         }
         Ok(output)
     }
-
-    /// A row-major copy at an aligned address.
-    pub(super) fn fresh_copy(&self, tensor: &Tensor) -> Result<Tensor> {
-        let copy = self.empty(&tensor.shape, tensor.dtype)?;
-        self.copy(tensor, &copy)?;
-        Ok(copy)
-    }
 }

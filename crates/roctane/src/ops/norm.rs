@@ -3,8 +3,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::elementwise::{Activation, Formula};
-use super::functions::Function;
+use super::elementwise::Formula;
+use super::functions::{Activation, Function};
 use super::launch::{PIECE_BYTES, THREADS, extents, int};
 use super::programs;
 use crate::{Binary, DType, Device, Error, Result, Tensor};

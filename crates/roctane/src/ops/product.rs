@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::elementwise::Activation;
+use super::functions::Activation;
 use super::launch::{PIECE_BYTES, grid, int, launches};
 use super::norm::Norm;
 use super::pack::chunk;

@@ -2,7 +2,7 @@
 
 use roctane_kernels::Source;
 
-use super::elementwise::Activation;
+use super::functions::Activation;
 use super::launch::{Class, FLOATS, dtype_code};
 use super::matrix::MatrixUnit;
 use super::matvec::RUN;

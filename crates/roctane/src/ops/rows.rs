@@ -90,7 +90,9 @@ impl Device {
         };
         let affine = [affine[0].map(prepare).transpose()?, affine[1].map(prepare).transpose()?];
         let few = input.len() < length.saturating_mul(self.chip().compute_units() as usize);
-        if length >= LONG_ROW && (few || length >= 64 * LONG_ROW) {
+        // Rows that are not consecutive share a block, so each has only a few threads.
+        let slow = input.strides[axis] > 1 || class == Class::Double;
+        if length >= LONG_ROW && (few || slow || length >= 64 * LONG_ROW) {
             return self.cast(&self.normalize_in_steps(kind, input, axis, &affine, epsilon)?, input.dtype);
         }
         let output = self.empty_like(input, input.dtype)?;
@@ -103,7 +105,7 @@ impl Device {
             && affine.iter().flatten().all(|vector| vector.has_aligned_runs(0, WIDE));
         let teams = Teams::new(self.chip(), &walk, length / if wide { WIDE } else { 1 }, input.strides[axis] as isize);
         let program = programs::general(&roctane_kernels::ROWS, self.chip(), class);
-        walk.pieces(MAX_STEPS / length, &mut |rows| {
+        walk.pieces(class.library_steps(MAX_STEPS) / length, &mut |rows| {
             let args = RowArgs {
                 rows,
                 output: output.data(),

@@ -1,6 +1,6 @@
 //! Views: other shapes and strides over the same memory. None launches anything.
 
-use crate::tensor::{byte_len, contiguous_strides};
+use crate::tensor::{byte_len, contiguous_strides, view_byte_len};
 use crate::{DType, Device, Error, Result, Tensor};
 
 use super::launch::PIECE_BYTES;
@@ -35,7 +35,7 @@ impl Tensor {
     /// It never copies: when the strides do not allow the shape, it fails, and [`Device::contiguous`] is the remedy.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         let refuse = |why| Error::invalid("reshape", format!("{:?} cannot become {shape:?}: {why}", self.shape));
-        if byte_len(shape, self.dtype)? != self.len() * self.dtype.size() {
+        if view_byte_len(shape, self.dtype)? != self.len() * self.dtype.size() {
             return Err(refuse("the number of elements differs"));
         }
         let strides = if self.is_empty() { Some(contiguous_strides(shape)) } else { self.restride(shape) };
@@ -45,7 +45,7 @@ impl Tensor {
     /// Repeats axes of extent 1, and adds leading axes, to reach `shape`.
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Self> {
         let refuse = || Error::invalid("broadcast", format!("{:?} does not broadcast to {shape:?}", self.shape));
-        byte_len(shape, self.dtype)?;
+        view_byte_len(shape, self.dtype)?;
         let added = shape.len().checked_sub(self.shape.len()).ok_or_else(refuse)?;
         let mut strides = vec![0; shape.len()];
         for (axis, (&extent, &stride)) in self.shape.iter().zip(&self.strides).enumerate() {
@@ -62,7 +62,7 @@ impl Tensor {
     /// then cannot be written to.
     pub fn strided(&self, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
         let span = self.span_bytes() / self.dtype.size();
-        let empty = byte_len(shape, self.dtype)? == 0;
+        let empty = view_byte_len(shape, self.dtype)? == 0;
         let reach =
             |last: usize, (extent, stride): (&usize, &usize)| last.checked_add((extent - 1).checked_mul(*stride)?);
         let fits = || shape.iter().zip(strides).try_fold(offset, reach).is_some_and(|last| last < span);
@@ -220,7 +220,8 @@ pub(super) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 impl Device {
     /// A row-major tensor whose values are unspecified until something is written to it.
     pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        Ok(Tensor::from_buffer(self.alloc(byte_len(shape, dtype)?)?, shape, dtype))
+        let bytes = if shape.contains(&0) { view_byte_len(shape, dtype) } else { byte_len(shape, dtype) };
+        Ok(Tensor::from_buffer(self.alloc(bytes?)?, shape, dtype))
     }
 
     /// A dense tensor with the shape of `model`, and its order in memory. Its values are unspecified.

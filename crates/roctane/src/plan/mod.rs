@@ -17,7 +17,7 @@ use crate::compile::Program;
 use crate::memory::Buffer;
 use crate::ops::{ConvSettings, PlannedConv};
 use crate::sync::lock;
-use crate::{ConvUse, Device, Error, Result};
+use crate::{Chip, ConvUse, Device, Error, Result};
 
 /// What a job needs, from [`Device::plan`]. It is a plain value that holds nothing on the device.
 #[derive(Clone)]
@@ -27,8 +27,10 @@ pub struct Plan {
     programs: Vec<Program>,
     launches: usize,
     flop: f64,
-    convolutions: Vec<ConvUse>,
     choices: Arc<[PlannedConv]>,
+    /// What ran for each choice in the latest run. Clones of the plan share it.
+    outcomes: Arc<Mutex<Vec<PlannedConv>>>,
+    chip: Chip,
     settings: ConvSettings,
 }
 
@@ -48,15 +50,16 @@ impl Plan {
         self.launches
     }
 
-    /// Its convolutions, by algorithm and reason.
-    pub fn convolutions(&self) -> &[ConvUse] {
-        &self.convolutions
+    /// Its convolutions, by algorithm and reason. One whose algorithm failed in the latest run counts as the
+    /// `builtin` that ran in its place.
+    pub fn convolutions(&self) -> Vec<ConvUse> {
+        PlannedConv::tally(&lock(&self.outcomes))
     }
 
-    /// Whether `device`, on this thread, has the convolution policy and the tuning that the plan was made under. Whoever
-    /// keeps plans makes a new one if not.
+    /// Whether `device`, on this thread, has the chip, the convolution policy, the tuning and the working solutions
+    /// that the plan was made under. Whoever keeps plans makes a new one if not.
     pub fn is_current(&self, device: &Device) -> bool {
-        self.settings == device.conv_settings()
+        self.chip == *device.chip() && self.settings == device.conv_settings()
     }
 }
 
@@ -109,10 +112,9 @@ impl Device {
         job: impl FnOnce(&Self) -> Result<T, E>,
     ) -> Result<Plan, E> {
         let notes = Arc::new(Mutex::new(Some(Notes::new(room))));
-        let settings = self.conv_settings();
         let outcome = job(&self.with_role(Role::Rehearsing(Arc::clone(&notes)))?);
         let notes = lock(&notes).take().ok_or_else(retired)?;
-        outcome.map(|_| notes.into_plan(settings))
+        outcome.map(|_| notes.into_plan(self.chip(), self.conv_settings()))
     }
 
     /// Compiles the plan's kernels in parallel, takes its memory, and runs the job that was rehearsed.
@@ -122,11 +124,19 @@ impl Device {
     pub fn run<T, E: From<Error>>(&self, plan: &Plan, job: impl FnOnce(&Self) -> Result<T, E>) -> Result<T, E> {
         let replay = Arc::new(Mutex::new(None));
         let handle = self.with_role(Role::Running(Arc::clone(&replay)))?;
+        // A library's solution for one chip can abort the process on another.
+        if plan.chip != *self.chip() {
+            return Err(
+                Error::invalid("run", format!("the plan was made for {}; plan again on {self}", plan.chip)).into()
+            );
+        }
         self.compile(&plan.programs)?;
         let slabs = plan.slabs.iter().map(|&bytes| self.alloc(bytes)).collect::<Result<_>>()?;
-        *lock(&replay) = Some(Replay::new(Arc::clone(&plan.places), Arc::clone(&plan.choices), slabs));
+        *lock(&replay) = Some(Replay::new(Arc::clone(&plan.places), plan.choices.to_vec(), slabs));
         let outcome = job(&handle);
-        lock(&replay).take();
+        if let Some(replay) = lock(&replay).take() {
+            *lock(&plan.outcomes) = replay.into_outcomes();
+        }
         outcome
     }
 
@@ -160,7 +170,7 @@ impl Device {
     /// The next buffer of the plan, if this handle is part of one.
     pub(crate) fn planned_alloc(&self, bytes: usize) -> Option<Result<Arc<Buffer>>> {
         let buffer = match self.scope.role.as_ref()? {
-            Role::Rehearsing(notes) => lock(notes).as_mut().map(|notes| Ok(notes.allocate(&self.context, bytes))),
+            Role::Rehearsing(notes) => lock(notes).as_mut().map(|notes| notes.allocate(&self.context, bytes)),
             Role::Running(replay) => lock(replay).as_mut().map(|replay| replay.allocate(bytes)),
         };
         Some(buffer.unwrap_or_else(|| Err(retired())))
@@ -170,6 +180,13 @@ impl Device {
     pub(crate) fn planned_conv(&self, is_this: impl FnOnce(&PlannedConv) -> bool) -> Option<Result<PlannedConv>> {
         let Some(Role::Running(replay)) = &self.scope.role else { return None };
         Some(lock(replay).as_mut().ok_or_else(retired).and_then(|replay| replay.convolution(is_this)))
+    }
+
+    /// Changes the record of the convolution that is running, if this handle runs a plan.
+    pub(crate) fn amend_conv(&self, amend: impl FnOnce(&mut PlannedConv)) {
+        if let Some(Role::Running(replay)) = &self.scope.role {
+            lock(replay).as_mut().and_then(Replay::running_convolution).map(amend);
+        }
     }
 
     /// Whether work on this handle is only noted. It is an error once the rehearsal is over, since work would be lost.

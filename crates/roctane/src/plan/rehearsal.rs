@@ -8,7 +8,9 @@ use crate::compile::Program;
 use crate::device::Context;
 use crate::memory::{ALIGNMENT, Buffer};
 use crate::ops::{ConvSettings, PlannedConv};
-use crate::{ConvAlgorithm, ConvUse};
+use crate::sync::lock;
+use crate::tensor::MOST_ELEMENTS;
+use crate::{Available, Chip, Error, Result};
 
 /// Rehearsed buffers get addresses from here up, clear of every real one, so that overlap checks still work.
 const FIRST_ADDRESS: u64 = 1 << 60;
@@ -16,6 +18,7 @@ const FIRST_ADDRESS: u64 = 1 << 60;
 #[derive(Default)]
 pub(crate) struct Notes {
     pub flop: f64,
+    pub choices: Vec<PlannedConv>,
     room: usize,
     requests: Vec<Request>,
     /// Requests that were alive at the last allocation.
@@ -23,8 +26,6 @@ pub(crate) struct Notes {
     addresses_used: u64,
     programs: Vec<Program>,
     launches: usize,
-    convolutions: Vec<ConvUse>,
-    choices: Vec<PlannedConv>,
 }
 
 impl Notes {
@@ -32,7 +33,12 @@ impl Notes {
         Self { room, ..Self::default() }
     }
 
-    pub(super) fn allocate(&mut self, context: &Arc<Context>, bytes: usize) -> Arc<Buffer> {
+    pub(super) fn allocate(&mut self, context: &Arc<Context>, bytes: usize) -> Result<Arc<Buffer>> {
+        // No device has this much, and merely counting the launches over more could take hours.
+        if bytes > MOST_ELEMENTS {
+            let Available { bytes: available, limit } = lock(&context.memory).available()?;
+            return Err(Error::OutOfMemory { needed: bytes, available: available.min(MOST_ELEMENTS), limit });
+        }
         let index = self.requests.len();
         self.live.retain(|(_, buffer)| buffer.strong_count() > 0);
         let neighbours: Vec<usize> = self.live.iter().map(|&(other, _)| other).collect();
@@ -44,7 +50,7 @@ impl Notes {
         let buffer = Arc::new(Buffer::imaginary(context, FIRST_ADDRESS + self.addresses_used, bytes));
         self.addresses_used = (self.addresses_used + bytes.next_multiple_of(ALIGNMENT) as u64) % FIRST_ADDRESS;
         self.live.push((index, Arc::downgrade(&buffer)));
-        buffer
+        Ok(buffer)
     }
 
     /// The room that the job does not hold at this point.
@@ -60,17 +66,10 @@ impl Notes {
         }
     }
 
-    pub fn count_convolution(&mut self, algorithm: ConvAlgorithm, reason: &str, choice: PlannedConv) {
-        self.choices.push(choice);
-        match self.convolutions.iter_mut().find(|used| used.algorithm == algorithm && used.reason == reason) {
-            Some(used) => used.count += 1,
-            None => self.convolutions.push(ConvUse { algorithm, reason: reason.into(), count: 1 }),
-        }
-    }
-
-    pub(super) fn into_plan(self, settings: ConvSettings) -> Plan {
+    pub(super) fn into_plan(self, chip: &Chip, settings: ConvSettings) -> Plan {
         let (places, slabs) = place(&self.requests);
-        let Self { programs, launches, flop, convolutions, choices, .. } = self;
-        Plan { places: places.into(), slabs, programs, launches, flop, convolutions, choices: choices.into(), settings }
+        let Self { programs, launches, flop, choices, .. } = self;
+        let (outcomes, choices) = (Arc::new(choices.clone().into()), choices.into());
+        Plan { places: places.into(), slabs, programs, launches, flop, choices, outcomes, chip: chip.clone(), settings }
     }
 }

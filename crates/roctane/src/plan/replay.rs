@@ -12,7 +12,7 @@ pub(crate) struct Replay {
     slabs: Vec<Arc<Buffer>>,
     next: usize,
     live: Vec<(Place, Weak<Buffer>)>,
-    choices: Arc<[PlannedConv]>,
+    choices: Vec<PlannedConv>,
     next_choice: usize,
 }
 
@@ -21,7 +21,7 @@ fn stray(how: String) -> Error {
 }
 
 impl Replay {
-    pub(super) fn new(places: Arc<[Place]>, choices: Arc<[PlannedConv]>, slabs: Vec<Arc<Buffer>>) -> Self {
+    pub(super) fn new(places: Arc<[Place]>, choices: Vec<PlannedConv>, slabs: Vec<Arc<Buffer>>) -> Self {
         Self { places, slabs, next: 0, live: Vec::new(), choices, next_choice: 0 }
     }
 
@@ -30,6 +30,14 @@ impl Replay {
         self.next_choice += 1;
         let planned = self.choices.get(number).filter(|planned| is_this(planned)).cloned();
         planned.ok_or_else(|| stray(format!("its convolution number {number} has another shape or policy")))
+    }
+
+    pub(super) fn running_convolution(&mut self) -> Option<&mut PlannedConv> {
+        self.choices.get_mut(self.next_choice.checked_sub(1)?)
+    }
+
+    pub(super) fn into_outcomes(self) -> Vec<PlannedConv> {
+        self.choices
     }
 
     pub(super) fn allocate(&mut self, bytes: usize) -> Result<Arc<Buffer>> {

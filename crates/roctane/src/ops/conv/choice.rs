@@ -74,7 +74,7 @@ pub(super) struct Choice {
 }
 
 impl Choice {
-    fn builtin(reason: impl Into<Cow<'static, str>>) -> Self {
+    pub fn builtin(reason: impl Into<Cow<'static, str>>) -> Self {
         Self { algorithm: Builtin, reason: reason.into(), route: None, required: true }
     }
 }

@@ -1,15 +1,17 @@
 //! What a device keeps for its convolutions, and how it answers a choice's questions.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
-use std::sync::atomic::Ordering;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::choice::{self, Choice, Facts, Wish};
 use super::policy::Kind;
 use super::problem::{Problem, Shape};
+use super::route::Engine;
 use super::winners::{Winner, Winners};
-use super::{ConvAlgorithm, ConvPolicy};
+use super::{ConvAlgorithm, ConvPolicy, ConvUse};
+use crate::compile::cache_root;
 use crate::driver::{ConvLibrary, DenseConv, GemmLibrary, Offer, Opened};
 use crate::sync::lock;
 use crate::{Chip, Decision, Device, DeviceOptions, Error, Result};
@@ -26,18 +28,21 @@ pub(crate) struct Convolutions {
     conv_library: Lazy<Opened<dyn ConvLibrary>>,
     gemm_library: Lazy<Opened<dyn GemmLibrary>>,
     offers: Mutex<HashMap<DenseConv, Offer>>,
+    /// Counts the solutions that have failed.
+    withdrawals: AtomicUsize,
 }
 
 impl Convolutions {
     pub fn new(chip: &Chip, options: &DeviceOptions) -> Self {
-        let folder = || options.cache_dir.clone().or_else(|| Some(dirs::cache_dir()?.join("roctane")));
-        let file: Option<PathBuf> = options.tuning_file.clone().or_else(|| Some(folder()?.join("tuning.json")));
+        let folder = || cache_root(options.cache_dir.as_deref());
+        let file = options.tuning_file.clone().or_else(|| Some(folder()?.join("tuning.json")));
         Self {
             policy: options.conv_policy.clone().unwrap_or_default(),
             winners: Winners::new(file, chip),
             conv_library: Mutex::default(),
             gemm_library: Mutex::default(),
             offers: Mutex::default(),
+            withdrawals: 0.into(),
         }
     }
 
@@ -58,6 +63,7 @@ impl Convolutions {
             }
             other => other.to_string(),
         };
+        self.withdrawals.fetch_add(1, Ordering::SeqCst);
         if let Some(offer) = lock(&self.offers).get_mut(conv) {
             let rest: Vec<_> = offer.iter().flatten().filter(|other| other.id != solution).copied().collect();
             *offer = if rest.is_empty() { Err(why.clone()) } else { Ok(rest) };
@@ -82,13 +88,28 @@ pub(crate) struct PlannedConv {
     choice: Choice,
 }
 
-/// What the user can change that decides a choice: the policy, and the revision of the tuning.
+impl PlannedConv {
+    /// Counts convolutions by algorithm and reason, in the order in which each pair first comes.
+    pub fn tally(all: &[Self]) -> Vec<ConvUse> {
+        let mut uses: Vec<ConvUse> = Vec::new();
+        for Choice { algorithm, reason, .. } in all.iter().map(|planned| &planned.choice) {
+            match uses.iter_mut().find(|used| used.algorithm == *algorithm && used.reason == *reason) {
+                Some(used) => used.count += 1,
+                None => uses.push(ConvUse { algorithm: *algorithm, reason: reason.to_string(), count: 1 }),
+            }
+        }
+        uses
+    }
+}
+
+/// What can change that decides a choice: the policy, the revision of the tuning, and the solutions withdrawn.
 #[derive(Clone, PartialEq)]
-pub(crate) struct ConvSettings(ConvPolicy, usize);
+pub(crate) struct ConvSettings(ConvPolicy, [usize; 2]);
 
 impl Device {
     pub(crate) fn conv_settings(&self) -> ConvSettings {
-        ConvSettings(self.conv_policy(), self.context.convolutions.winners.revision.load(Ordering::SeqCst))
+        let Convolutions { winners, withdrawals, .. } = &self.context.convolutions;
+        ConvSettings(self.conv_policy(), [&winners.revision, withdrawals].map(|count| count.load(Ordering::SeqCst)))
     }
 
     /// The name and version of the code that does an algorithm's arithmetic, such as `MIOpen 3.4.0`. It loads the
@@ -116,14 +137,25 @@ impl Device {
         };
         let Choice { algorithm, reason, .. } = &choice;
         if self.is_rehearsing() {
-            self.rehearse(|notes| {
-                notes.count_convolution(*algorithm, reason, PlannedConv { problem, wish, choice: choice.clone() })
-            });
+            self.rehearse(|notes| notes.choices.push(PlannedConv { problem, wish, choice: choice.clone() }));
         } else {
             tracing::debug!(convolution = %problem.shape, %algorithm, %reason, "chose the algorithm");
             self.note_for_tuning(problem.shape);
         }
         Ok(choice)
+    }
+
+    /// Notes that a choice failed as it ran, and that `builtin` takes its place.
+    pub(super) fn give_up_conv(&self, choice: &Choice, shape: &Shape, error: &Error) {
+        let Choice { algorithm, reason, route, .. } = choice;
+        tracing::warn!("{algorithm} failed on {shape}, so builtin runs in its place: {error}");
+        let why = match route.map(|route| route.engine) {
+            Some(Engine::Vendor(conv, solution)) => self.context.convolutions.withdraw(&conv, solution.id, error),
+            _ => error.to_string(),
+        };
+        self.amend_conv(|planned| {
+            planned.choice = Choice::builtin(format!("{algorithm} failed, though {reason}: {why}"))
+        });
     }
 }
 

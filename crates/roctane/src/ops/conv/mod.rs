@@ -22,7 +22,7 @@ pub use tune::Tuned;
 
 use self::choice::Wish;
 use self::problem::{Problem, Shape};
-use super::elementwise::Activation;
+use super::functions::Activation;
 use super::launch::{PIECE_BYTES, extents, int};
 use super::norm::{Moments, Norm, check_groups};
 use super::product::Product;

@@ -60,10 +60,7 @@ impl Device {
                 // MIOpen compiles some kernels only at their first run. The residual is still whole, and `builtin` allocates
                 // nothing, so a plan holds.
                 Err(error @ Error::Driver { .. }) if !choice.required && origin == [0; 3] => {
-                    tracing::warn!("{} failed on {shape}, so builtin runs in its place: {error}", choice.algorithm);
-                    if let Engine::Vendor(conv, solution) = route.engine {
-                        self.context.convolutions.withdraw(&conv, solution.id, &error);
-                    }
+                    self.give_up_conv(choice, shape, &error);
                     return self.product(product).map(drop);
                 }
                 other => other?,

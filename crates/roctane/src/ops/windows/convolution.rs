@@ -1,7 +1,8 @@
 //! Convolution in one to three dimensions, by way of [`Device::conv2d`] or of a matrix product.
 
 use super::Slide;
-use crate::ops::launch::{Class, FLOATS};
+use crate::ops::launch::{Class, FLOATS, MAX_DEPTH};
+use crate::ops::pack::chunk;
 use crate::{Binary, Conv, DType, Device, Error, FilterOptions, Result, Tensor};
 
 /// One axis of a convolution: tap `t` of output `o` reads entry `o * stride + t * dilation - before`, or zero.
@@ -152,6 +153,10 @@ impl Device {
             }
             _ => {
                 let (down, across) = (sweeps[0], sweeps[1]);
+                let taps = down.taps * across.taps;
+                if taps > 1 && taps * weight.shape[1].next_multiple_of(chunk(dtype)) > MAX_DEPTH {
+                    return self.correlate_in_halves(input, weight, bias, [down, across], groups);
+                }
                 let (input, [top, bottom]) = down.crop(input, 2)?;
                 let (input, [left, right]) = across.crop(&input, 3)?;
                 let options = FilterOptions::default().stride(down.stride, across.stride).groups(groups);
@@ -159,6 +164,30 @@ impl Device {
                 self.conv2d(&input, &filter, Conv::default().padding_sides(top, bottom, left, right))
             }
         }
+    }
+
+    /// For a filter as large as an image, which is how some frameworks find a weight's gradient.
+    fn correlate_in_halves(
+        &self,
+        input: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        sweeps: [Sweep; 2],
+        groups: usize,
+    ) -> Result<Tensor> {
+        let wide = |tensor| self.cast(tensor, DType::F32);
+        let (images, weight, bias) = (wide(input)?, wide(weight)?, bias.map(wide).transpose()?);
+        let axis = usize::from(sweeps[1].taps > sweeps[0].taps);
+        let whole = sweeps[axis];
+        let half = |first: usize, taps, bias| {
+            let mut sweeps = sweeps;
+            sweeps[axis] = Sweep { taps, before: whole.before - (first * whole.dilation) as isize, ..whole };
+            self.correlate(&images, &weight.narrow(2 + axis, first, taps)?, bias, &sweeps, groups)
+        };
+        let middle = whole.taps / 2;
+        let total = half(0, middle, bias.as_ref())?;
+        self.binary_into(Binary::Add, &total, &half(middle, whole.taps - middle, None)?, &total)?;
+        self.cast(&total, input.dtype)
     }
 
     /// A view, of a padded copy if need be, whose axes from the third on count outputs. An axis of taps follows for each.

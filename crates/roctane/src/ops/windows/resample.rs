@@ -13,6 +13,9 @@ const WIDE: usize = 4;
 /// The most entries of an axis, and the most taps along one, which bounds the table that the host builds.
 const MAX_TAPS: usize = 1 << 27;
 
+/// A window of more taps is taken an axis at a time, since one thread reads them all.
+const MAX_WINDOW: usize = 1 << 16;
+
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct ResampleArgs {
@@ -120,6 +123,22 @@ impl Device {
         self.resample(gradient, &backward, shape, Merge::Sum)
     }
 
+    /// Resamples an axis at a time, in the type of the arithmetic, unless there is only one or places are wanted.
+    fn resample_apart(&self, input: &Tensor, axes: &[Taps], shape: &[usize], merge: Merge) -> Result<Option<Tensor>> {
+        if axes.len() == 1 || matches!(merge, Merge::Greatest(Some(_))) {
+            return Ok(None);
+        }
+        let (mut values, last) = (self.cast(input, input.dtype.arithmetic())?, shape.len() - 1);
+        for (taps, axis) in axes.iter().rev().zip((0..=last).rev()) {
+            let mut order: Vec<usize> = (0..=last).collect();
+            order.swap(axis, last);
+            let turned = values.permute(&order)?;
+            let shape = [&turned.shape[..last], &[taps.outputs]].concat();
+            values = self.resample(&turned, std::slice::from_ref(taps), &shape, merge)?.permute(&order)?;
+        }
+        Ok(Some(values))
+    }
+
     /// The result has `shape`, and the input's order in memory.
     pub(super) fn resample(&self, input: &Tensor, axes: &[Taps], shape: &[usize], merge: Merge) -> Result<Tensor> {
         self.check_owns(input)?;
@@ -140,6 +159,11 @@ impl Device {
                 longest = longest.max(run.len());
             }
             (*start, most) = (ranges as isize, most.saturating_mul(longest));
+        }
+        if most > MAX_WINDOW
+            && let Some(result) = self.resample_apart(input, axes, shape, merge)?
+        {
+            return self.copy(&result, &output).map(|()| output);
         }
         let table = self.tensor_from_bytes(bytemuck::cast_slice(&table), &[table.len(), 2], DType::U64)?;
 
