@@ -53,7 +53,7 @@ impl Odd<'_> {
         let (device, shape @ [n, c, h, w], [i, j, k]) = (self.device, self.numbers(), self.numbers());
         let (x, axis, slides) = (self.tensor(&shape)?, self.pick(&[0, 1, 2, 3]), [self.slide(), self.slide()]);
         // The host builds a table as long as a window or an axis.
-        let short = [h, w, i, j].iter().all(|&extent| extent < 1 << 15 || extent > 1 << 27);
+        let short = [h, w, i, j].iter().all(|extent| !(1 << 15..=1 << 27).contains(extent));
         match number {
             0 => device.binary(Binary::Pow, &x, &self.tensor(&[i, 1, 1, h, 1])?),
             1 => device.flip(&device.cast(&x, DType::I16)?, &[axis]),
