@@ -102,6 +102,20 @@ pub enum Error {
         limit: MemoryLimit,
     },
 
+    /// The device cannot hold the weights, whatever the image's size.
+    #[error(
+        "out of device memory: the weights take {} in {dtype}, and twice that is needed while they load; close other GPU programs{}",
+        ByteSize(*bytes),
+        if *dtype == DType::F32 { ", or use --dtype bf16" } else { "" }
+    )]
+    #[non_exhaustive]
+    NoRoomForWeights {
+        /// The size of the weights.
+        bytes: usize,
+        /// The type that they were loaded as.
+        dtype: DType,
+    },
+
     /// The caller's progress callback asked to stop.
     #[error("cancelled")]
     Cancelled,

@@ -7,7 +7,7 @@ use roctane::{DType, Device, Filter, FilterOptions, Tensor};
 use super::steps::{Op, Step};
 use crate::model::layers::{Conv, Norm, Output, Stored};
 use crate::model::{Half, Weights};
-use crate::{Progress, Result};
+use crate::{Error, Progress, Result};
 
 /// Both maps go by the index of a layer's weight.
 pub(super) struct Parameters {
@@ -27,7 +27,23 @@ impl Parameters {
         dtype: DType,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let device = &device.for_weights();
+        Self::prepare(&device.for_weights(), half, steps, dtype, progress).map_err(|error| match error {
+            Error::Runtime(error) if error.is_out_of_memory() => {
+                let count: usize =
+                    half.network.params.iter().map(|stored| stored.shape.iter().product::<usize>()).sum();
+                Error::NoRoomForWeights { bytes: count * dtype.size(), dtype }
+            }
+            other => other,
+        })
+    }
+
+    fn prepare(
+        device: &Device,
+        half: &Half,
+        steps: &[Step],
+        dtype: DType,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
         let dtype_of = |stored: &Stored| if stored.shape.len() == 1 { DType::F32 } else { dtype };
         let loaded = half.load(device, dtype_of, progress)?;
 
