@@ -7,24 +7,24 @@ use bytemuck::{Pod, Zeroable};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The threads of a block, in every kernel that has no matrix tile.
-pub(super) const THREADS: u32 = 256;
+pub(crate) const THREADS: u32 = 256;
 
 /// The bytes of the widest load or store.
-pub(super) const PIECE_BYTES: usize = 16;
+pub(crate) const PIECE_BYTES: usize = 16;
 
 /// The work that one launch gives each compute unit. The slowest supported one takes about 0.3 s over it, well short
 /// of the two seconds after which a desktop driver resets the GPU.
-pub(super) const FLOP_PER_UNIT: u64 = 16_000_000_000;
+pub(crate) const FLOP_PER_UNIT: u64 = 16_000_000_000;
 
 /// The most terms of one sum that a product's kernel takes. One block walks them all, and at this many does about as
 /// much as a compute unit may in one launch.
-pub(super) const MAX_DEPTH: usize = 1 << 19;
+pub(crate) const MAX_DEPTH: usize = 1 << 19;
 
 /// With up to 512 threads each, this keeps a launch below HIP's limit of 2^32 threads.
 const MAX_BLOCKS: u64 = 1 << 22;
 
 /// The type's code in `chip.h`.
-pub(super) fn dtype_code(dtype: DType) -> i32 {
+pub(crate) fn dtype_code(dtype: DType) -> i32 {
     match dtype {
         DType::F32 => 0,
         DType::F16 => 1,
@@ -45,7 +45,7 @@ pub(super) fn dtype_code(dtype: DType) -> i32 {
 
 /// The arithmetic that a general program does, in the order of its codes in `numbers.h`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Class {
+pub(crate) enum Class {
     /// f32, for it and every narrower float.
     Single,
     Double,
@@ -73,7 +73,7 @@ impl Class {
 /// A tensor as the general kernels take it.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Data {
+pub(crate) struct Data {
     pub address: u64,
     pub dtype: i32,
     pub unused: i32,
@@ -86,24 +86,24 @@ impl Data {
 }
 
 impl Tensor {
-    pub(super) fn data(&self) -> Data {
+    pub(crate) fn data(&self) -> Data {
         Data { address: self.address(), dtype: dtype_code(self.dtype), unused: 0 }
     }
 }
 
-pub(super) fn check_axes(op: &'static str, tensor: &Tensor, axes: &[usize]) -> Result<()> {
+pub(crate) fn check_axes(op: &'static str, tensor: &Tensor, axes: &[usize]) -> Result<()> {
     if axes.iter().enumerate().any(|(i, axis)| *axis >= tensor.shape.len() || axes[..i].contains(axis)) {
         return Err(Error::invalid(op, format!("{axes:?} are not distinct axes of {:?}", tensor.shape)));
     }
     Ok(())
 }
 
-pub(super) fn check_float(op: &'static str, dtype: DType) -> Result<()> {
+pub(crate) fn check_float(op: &'static str, dtype: DType) -> Result<()> {
     if dtype.is_float() { Ok(()) } else { Err(Error::invalid(op, format!("it takes floats, not {dtype}; cast first"))) }
 }
 
 /// Checks that kernels can write indices below `count` in this type.
-pub(super) fn check_index_type(op: &'static str, dtype: DType, count: usize) -> Result<()> {
+pub(crate) fn check_index_type(op: &'static str, dtype: DType, count: usize) -> Result<()> {
     if dtype.size() < 4 || dtype.integer_range().is_none_or(|range| count as i128 > range.end() + 1) {
         let problem =
             format!("indices are integers of 32 or 64 bits that can count {count} places, and {dtype} is not");
@@ -113,10 +113,10 @@ pub(super) fn check_index_type(op: &'static str, dtype: DType, count: usize) -> 
 }
 
 /// The types that the matrix kernels compute in.
-pub(super) const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+pub(crate) const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 /// A size that a kernel holds in 32 bits. The margin lets kernels round it up to whole tiles.
-pub(super) fn int(op: &'static str, value: usize) -> Result<i32> {
+pub(crate) fn int(op: &'static str, value: usize) -> Result<i32> {
     const LIMIT: usize = (1 << 31) - (1 << 16);
     if value > LIMIT {
         return Err(Error::invalid(op, format!("an extent of {value} is over the limit of {LIMIT}; split the work")));
@@ -125,20 +125,20 @@ pub(super) fn int(op: &'static str, value: usize) -> Result<i32> {
 }
 
 /// Divides `blocks` of `flop` each into launches. All but the last fill the chip evenly.
-pub(super) fn launches(blocks: u64, flop: u64, compute_units: u32) -> impl Iterator<Item = Range<u64>> {
+pub(crate) fn launches(blocks: u64, flop: u64, compute_units: u32) -> impl Iterator<Item = Range<u64>> {
     let per_unit = (FLOP_PER_UNIT / flop.max(1) / 2 * 2).max(1);
     let size = per_unit.saturating_mul(compute_units.max(1).into()).min(MAX_BLOCKS);
     (0..blocks.div_ceil(size)).map(move |index| index * size..blocks.min((index + 1) * size))
 }
 
 /// The grid of one launch from [`launches`].
-pub(super) fn grid(blocks: &Range<u64>) -> [u32; 3] {
+pub(crate) fn grid(blocks: &Range<u64>) -> [u32; 3] {
     [(blocks.end - blocks.start) as u32, 1, 1]
 }
 
 impl Device {
     /// Checks that the tensors are on this device and of one type that the matrix kernels compute in, and returns that type.
-    pub(super) fn float_operands(&self, op: &'static str, first: &Tensor, others: &[&Tensor]) -> Result<DType> {
+    pub(crate) fn float_operands(&self, op: &'static str, first: &Tensor, others: &[&Tensor]) -> Result<DType> {
         if !FLOATS.contains(&first.dtype) {
             return Err(Error::invalid(
                 op,
@@ -149,7 +149,7 @@ impl Device {
     }
 
     /// Checks that the tensors are on this device and of one type, and returns that type.
-    pub(super) fn operands(&self, first: &Tensor, others: &[&Tensor]) -> Result<DType> {
+    pub(crate) fn operands(&self, first: &Tensor, others: &[&Tensor]) -> Result<DType> {
         for tensor in std::iter::once(&first).chain(others) {
             self.check_owns(tensor)?;
             if tensor.dtype != first.dtype {
@@ -161,7 +161,7 @@ impl Device {
 }
 
 /// The shape of a tensor that must have `N` axes, which `axes` names.
-pub(super) fn extents<const N: usize>(op: &'static str, tensor: &Tensor, axes: &str) -> Result<[usize; N]> {
+pub(crate) fn extents<const N: usize>(op: &'static str, tensor: &Tensor, axes: &str) -> Result<[usize; N]> {
     let wrong = |_| Error::invalid(op, format!("expected a shape of [{axes}], but got {:?}", tensor.shape));
     tensor.shape.as_slice().try_into().map_err(wrong)
 }

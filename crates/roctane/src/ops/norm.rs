@@ -3,8 +3,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::elementwise::Formula;
-use super::functions::{Activation, Function};
+use super::general::elementwise::Formula;
+use super::general::functions::{Activation, Function};
 use super::launch::{PIECE_BYTES, THREADS, extents, int};
 use super::programs;
 use crate::{Binary, DType, Device, Error, Result, Tensor};
@@ -22,12 +22,12 @@ pub struct Moments {
 #[derive(Debug, Clone)]
 pub struct Norm {
     /// `[image, 2, channel]` of f32.
-    pub(super) affine: Tensor,
+    pub(crate) affine: Tensor,
 }
 
 impl Norm {
     /// Checks that the norm was made for `images`.
-    pub(super) fn check_fits(&self, op: &'static str, images: &Tensor) -> Result<()> {
+    pub(crate) fn check_fits(&self, op: &'static str, images: &Tensor) -> Result<()> {
         let (own, given) = ([self.affine.shape[0], self.affine.shape[2]], &images.shape[..2]);
         if own != given {
             return Err(Error::invalid(op, format!("the norm is for {own:?} images and channels, not {given:?}")));
@@ -76,7 +76,7 @@ struct AffineArgs {
     epsilon: f32,
 }
 
-pub(super) fn check_groups(op: &'static str, channels: usize, groups: usize) -> Result<()> {
+pub(crate) fn check_groups(op: &'static str, channels: usize, groups: usize) -> Result<()> {
     if channels == 0 || !channels.is_multiple_of(groups) {
         return Err(Error::invalid(op, format!("{channels} channels do not divide into {groups} groups")));
     }
@@ -139,7 +139,7 @@ impl Device {
     }
 
     /// Reduces `[image, .., 4]` partial moments, in which each group's are consecutive.
-    pub(super) fn merge_partial(
+    pub(crate) fn merge_partial(
         &self,
         partial: &Tensor,
         groups: usize,
@@ -222,7 +222,7 @@ impl Device {
         self.evaluate(Formula { op: OP, function: Function::MultiplyAdd(activation), dtype, operands })
     }
 
-    pub(super) fn dense_f32(&self, tensor: &Tensor) -> Result<Tensor> {
+    pub(crate) fn dense_f32(&self, tensor: &Tensor) -> Result<Tensor> {
         self.contiguous(&self.cast(tensor, DType::F32)?)
     }
 }

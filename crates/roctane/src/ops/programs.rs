@@ -2,18 +2,18 @@
 
 use roctane_kernels::Source;
 
-use super::functions::Activation;
+use super::general::functions::Activation;
 use super::launch::{Class, FLOATS, dtype_code};
-use super::matrix::MatrixUnit;
-use super::matvec::RUN;
-use super::quantized::BlockFormat;
-use super::tiles::{TILE_COLUMNS, Tiles};
+use super::matrix::matvec::RUN;
+use super::matrix::quantized::BlockFormat;
+use super::matrix::tiles::{TILE_COLUMNS, Tiles};
+use super::matrix::unit::MatrixUnit;
 use crate::compile::Program;
 use crate::{Chip, DType};
 
 /// A chip, with the element type and the matrix unit that a kernel is to use on it.
 #[derive(Clone, Copy)]
-pub(super) struct Target<'a> {
+pub(crate) struct Target<'a> {
     pub chip: &'a Chip,
     pub dtype: DType,
     pub unit: MatrixUnit,
@@ -21,7 +21,7 @@ pub(super) struct Target<'a> {
 
 /// What `conv.hip` does besides a plain 3x3 convolution.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum ConvKind {
+pub(crate) enum ConvKind {
     Plain,
     AfterNormAndSilu,
     AfterUpsample,
@@ -39,19 +39,19 @@ fn typed(source: &'static Source, chip: &Chip, dtype: DType) -> Program {
 }
 
 /// A source whose kernels are told their types as they run.
-pub(super) fn untyped(source: &'static Source, chip: &Chip) -> Program {
+pub(crate) fn untyped(source: &'static Source, chip: &Chip) -> Program {
     general(source, chip, Class::Single)
 }
 
 /// A source whose kernels compute in one class, and are told their types within it as they run.
-pub(super) fn general(source: &'static Source, chip: &Chip, class: Class) -> Program {
+pub(crate) fn general(source: &'static Source, chip: &Chip, class: Class) -> Program {
     let mut program = typed(source, chip, DType::F32);
     program.defines.push(("CLASS", class as i64));
     program
 }
 
 /// Only the f32 class keeps the functions of the maths `library` apart.
-pub(super) fn elementwise(chip: &Chip, class: Class, library: bool) -> Program {
+pub(crate) fn elementwise(chip: &Chip, class: Class, library: bool) -> Program {
     let mut program = general(&roctane_kernels::ELEMENTWISE, chip, class);
     program.defines.push(("FUNCTIONS", (library || class != Class::Single).into()));
     program
@@ -74,16 +74,16 @@ fn general_programs(chip: &Chip) -> Vec<Program> {
     all
 }
 
-pub(super) fn norm(chip: &Chip, dtype: DType) -> Program {
+pub(crate) fn norm(chip: &Chip, dtype: DType) -> Program {
     typed(&roctane_kernels::NORM, chip, dtype)
 }
 
-pub(super) fn staging(chip: &Chip, dtype: DType) -> Program {
+pub(crate) fn staging(chip: &Chip, dtype: DType) -> Program {
     typed(&roctane_kernels::STAGING, chip, dtype)
 }
 
 /// With no format, a line is plain elements of the rows' type.
-pub(super) fn blocks(chip: &Chip, rows: DType, format: Option<BlockFormat>) -> Program {
+pub(crate) fn blocks(chip: &Chip, rows: DType, format: Option<BlockFormat>) -> Program {
     let plain = (0, RUN, RUN * rows.size());
     let (code, values, bytes) = format.map_or(plain, |format| (format as i64, format.values(), format.bytes()));
     let mut program = typed(&roctane_kernels::BLOCKS, chip, rows);

@@ -110,7 +110,7 @@ impl Tensor {
     }
 
     /// The caller answers for the view lying inside the buffer.
-    pub(super) fn view(&self, shape: Vec<usize>, strides: Vec<usize>) -> Self {
+    pub(crate) fn view(&self, shape: Vec<usize>, strides: Vec<usize>) -> Self {
         Self { buffer: self.buffer.clone(), offset: self.offset, shape, strides, dtype: self.dtype }
     }
 
@@ -136,7 +136,7 @@ impl Tensor {
     }
 
     /// The axes from the outermost in memory to the innermost. A broadcast tensor counts as row-major.
-    pub(super) fn axis_order(&self) -> Vec<usize> {
+    pub(crate) fn axis_order(&self) -> Vec<usize> {
         let mut axes: Vec<usize> = (0..self.shape.len()).collect();
         if !self.is_broadcast() {
             axes.sort_by_key(|&axis| std::cmp::Reverse((self.strides[axis], self.shape[axis] != 1)));
@@ -144,7 +144,7 @@ impl Tensor {
         axes
     }
 
-    pub(super) fn is_broadcast(&self) -> bool {
+    pub(crate) fn is_broadcast(&self) -> bool {
         self.shape.iter().zip(&self.strides).any(|(&extent, &stride)| extent > 1 && stride == 0)
     }
 
@@ -159,7 +159,7 @@ impl Tensor {
     }
 
     /// Whether `axis` is consecutive, and every line along it is whole, aligned runs of `run` elements.
-    pub(super) fn has_aligned_runs(&self, axis: usize, run: usize) -> bool {
+    pub(crate) fn has_aligned_runs(&self, axis: usize, run: usize) -> bool {
         let piece = run.min(PIECE_BYTES / self.dtype.size());
         let aligned =
             |other: usize| other == axis || self.shape[other] == 1 || self.strides[other].is_multiple_of(piece);
@@ -171,7 +171,7 @@ impl Tensor {
 
     /// Checks that an op may write this tensor while it reads `sources`. It may be the very same view as those that
     /// are read only at the place being written (`pointwise`); otherwise their spans of memory must not meet.
-    pub(super) fn check_writable(&self, op: &'static str, sources: &[&Self], pointwise: &[&Self]) -> Result<()> {
+    pub(crate) fn check_writable(&self, op: &'static str, sources: &[&Self], pointwise: &[&Self]) -> Result<()> {
         if self.may_repeat_elements() {
             return Err(Error::invalid(op, "the destination is a broadcast view, or its axes overlap"));
         }
@@ -196,7 +196,7 @@ impl Tensor {
 }
 
 /// The shape that all of `shapes` broadcast to.
-pub(super) fn broadcast_shape<'a>(
+pub(crate) fn broadcast_shape<'a>(
     op: &'static str,
     shapes: impl IntoIterator<Item = &'a [usize]>,
 ) -> Result<Vec<usize>> {
@@ -215,7 +215,7 @@ pub(super) fn broadcast_shape<'a>(
 }
 
 /// NCHW's axes as channels-last memory orders them.
-pub(super) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+pub(crate) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
 impl Device {
     /// A row-major tensor whose values are unspecified until something is written to it.
@@ -233,7 +233,7 @@ impl Device {
     }
 
     /// A dense tensor whose axes lie in memory in `order`, outermost first.
-    pub(super) fn empty_in_order(&self, shape: &[usize], dtype: DType, order: &[usize]) -> Result<Tensor> {
+    pub(crate) fn empty_in_order(&self, shape: &[usize], dtype: DType, order: &[usize]) -> Result<Tensor> {
         let mut tensor = self.empty(shape, dtype)?;
         let mut step = 1;
         for &axis in order.iter().rev() {

@@ -1,8 +1,8 @@
 //! A convolution's weights, prepared once for the chip.
 
 use crate::ops::launch::{extents, int};
-use crate::ops::pack::Side;
-use crate::ops::product::Window;
+use crate::ops::matrix::pack::Side;
+use crate::ops::matrix::product::Window;
 use crate::{Device, Error, Result, Tensor};
 
 /// How a filter slides over its input. The default is a dense convolution with stride 1.

@@ -22,10 +22,10 @@ pub use tune::Tuned;
 
 use self::choice::Wish;
 use self::problem::{Problem, Shape};
-use super::functions::Activation;
+use super::general::functions::Activation;
 use super::launch::{PIECE_BYTES, extents, int};
+use super::matrix::product::Product;
 use super::norm::{Moments, Norm, check_groups};
-use super::product::Product;
 use super::views::CHANNELS_LAST;
 use crate::{Device, Error, Result, Tensor};
 

@@ -5,8 +5,8 @@ use super::choice::Choice;
 use super::problem::Shape;
 use super::route::{Engine, Route};
 use crate::driver::Operands;
-use crate::ops::pack::Side;
-use crate::ops::product::{Product, Window};
+use crate::ops::matrix::pack::Side;
+use crate::ops::matrix::product::{Product, Window};
 use crate::{Device, Error, Result, Tensor};
 
 impl Device {

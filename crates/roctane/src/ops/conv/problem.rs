@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::ops::product::Window;
+use crate::ops::matrix::product::Window;
 use crate::{Activation, DType};
 
 /// What decides a convolution's speed. Its text is the key under which tuning is stored.

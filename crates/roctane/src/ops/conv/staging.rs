@@ -6,7 +6,7 @@ use super::OP;
 use super::problem::Shape;
 use crate::driver::Layout;
 use crate::ops::launch::{PIECE_BYTES, THREADS, grid, int, launches};
-use crate::ops::product::{Product, Window};
+use crate::ops::matrix::product::{Product, Window};
 use crate::ops::programs;
 use crate::ops::views::CHANNELS_LAST;
 use crate::{Activation, DType, Device, Result, Tensor};

@@ -2,7 +2,7 @@
 
 use super::Slide;
 use crate::ops::launch::{Class, FLOATS, MAX_DEPTH};
-use crate::ops::pack::chunk;
+use crate::ops::matrix::pack::chunk;
 use crate::{Binary, Conv, DType, Device, Error, FilterOptions, Result, Tensor};
 
 /// One axis of a convolution: tap `t` of output `o` reads entry `o * stride + t * dilation - before`, or zero.

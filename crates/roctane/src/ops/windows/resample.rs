@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::ops::general::walk::{MAX_STEPS, Walk, WalkArgs};
 use crate::ops::launch::{Class, Data};
 use crate::ops::programs;
-use crate::ops::walk::{MAX_STEPS, Walk, WalkArgs};
 use crate::{DType, Device, Error, Result, Scalar, Tensor};
 
 /// `WIDE` in `resample.hip`.

@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::ops::general::walk::{MAX_STEPS, Walk, WalkArgs};
 use crate::ops::launch::{Class, Data, check_float, extents};
 use crate::ops::programs;
-use crate::ops::walk::{MAX_STEPS, Walk, WalkArgs};
 use crate::{Binary, DType, Device, Error, Indices, Result, Tensor, Unary, Update};
 
 const OP: &str = "sample";

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{THREADS, dtype_code};
-use super::programs;
+use crate::ops::launch::{THREADS, dtype_code};
+use crate::ops::programs;
 use crate::{DType, Device, Result, Tensor};
 
 #[repr(C)]

@@ -2,10 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{Class, Data, THREADS, check_axes, check_index_type};
-use super::programs;
 use super::team::{Teams, rows};
 use super::walk::{Axis, MAX_STEPS, Walk, WalkArgs};
+use crate::ops::launch::{Class, Data, THREADS, check_axes, check_index_type};
+use crate::ops::programs;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// `WIDE` in `reduce.hip`.

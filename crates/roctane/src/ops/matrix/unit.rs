@@ -34,7 +34,7 @@ impl fmt::Display for MatrixPath {
 
 /// One implementation of the tile, in the order of its codes in `tile.h`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum MatrixUnit {
+pub(crate) enum MatrixUnit {
     Fma,
     /// FMA, with an instruction that multiplies two pairs of f16 and adds them to an f32.
     FmaDot2,
@@ -117,7 +117,7 @@ impl Device {
         Ok(if self.matrix_unit(DType::F16)? == MatrixUnit::Fma { DType::F32 } else { DType::F16 })
     }
 
-    pub(super) fn matrix_unit(&self, dtype: DType) -> Result<MatrixUnit> {
+    pub(crate) fn matrix_unit(&self, dtype: DType) -> Result<MatrixUnit> {
         let unit = MatrixUnit::of(self.chip(), dtype);
         if unit.path() == MatrixPath::Fma || !matches!(dtype, DType::F16 | DType::BF16) {
             return Ok(if dtype == DType::F16 { unit } else { MatrixUnit::Fma });

@@ -4,16 +4,16 @@
 //! a wave reads its filter once for all of its rows. AMD's register files hold enough waves to hide a load, so only
 //! NVIDIA and CDNA, which run few, read operands ahead.
 
-use super::matrix::MatrixUnit::{self, Fma, FmaDot2, Mfma, Mma, WmmaRdna3, WmmaRdna4};
+use super::unit::MatrixUnit::{self, Fma, FmaDot2, Mfma, Mma, WmmaRdna3, WmmaRdna4};
 use crate::{Chip, DType, Vendor};
 
 /// The rows and columns of one matrix tile.
-pub(super) const TILE_ROWS: usize = 16;
-pub(super) const TILE_COLUMNS: usize = 32;
+pub(crate) const TILE_ROWS: usize = 16;
+pub(crate) const TILE_COLUMNS: usize = 32;
 
 /// A block of `waves_down` by `waves_across` waves, each of which holds `rows` by `columns` matrix tiles.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Tiles {
+pub(crate) struct Tiles {
     pub rows: usize,
     pub columns: usize,
     pub waves_down: usize,

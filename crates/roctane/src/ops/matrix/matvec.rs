@@ -2,19 +2,19 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{grid, int, launches};
-use super::programs;
 use super::quantized::BlockFormat;
+use crate::ops::launch::{grid, int, launches};
+use crate::ops::programs;
 use crate::{Device, Result, Tensor};
 
 /// The threads of a block of `blocks.hip`, and the values that a thread takes at once.
-pub(super) const THREADS: u32 = 128;
-pub(super) const RUN: usize = 16;
+pub(crate) const THREADS: u32 = 128;
+pub(crate) const RUN: usize = 16;
 const LINES: usize = 4;
 
 /// Reading the matrix again for each four rows costs as much as packing it at about 60 rows on an H100. Other chips have
 /// fewer multipliers for their bandwidth.
-pub(super) const MAX_ROWS: usize = 32;
+pub(crate) const MAX_ROWS: usize = 32;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -34,7 +34,7 @@ struct MatvecArgs {
 }
 
 /// Whether `[batch, rows, depth]` times `[batch, depth, lines]` of plain floats is a product for this kernel.
-pub(super) fn suits(rows: &Tensor, matrices: &Tensor) -> bool {
+pub(crate) fn suits(rows: &Tensor, matrices: &Tensor) -> bool {
     rows.shape[1] <= MAX_ROWS && matrices.has_aligned_runs(1, RUN)
 }
 
@@ -42,7 +42,7 @@ impl Device {
     /// `[batch, rows, depth]` times the transposes of `[matrix, lines, depth or its bytes]`, whose lines are aligned.
     ///
     /// Each batch takes the matrix that `choices`, dense u32 in range, gives it, or else its own. Nothing is empty.
-    pub(super) fn matvec(
+    pub(crate) fn matvec(
         &self,
         input: &Tensor,
         matrices: &Tensor,

@@ -2,11 +2,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{Class, Data, check_axes};
-use super::programs;
 use super::sort::Order;
 use super::walk::{MAX_STEPS, Walk, WalkArgs};
 use crate::compile::Program;
+use crate::ops::launch::{Class, Data, check_axes};
+use crate::ops::programs;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The most updates that are sorted together. If all had one index, a single thread would apply them.
@@ -180,7 +180,7 @@ impl Device {
 
     fn entries(&self, op: &'static str, table: &Tensor, axis: usize, indices: Indices) -> Result<Lookup> {
         check_axes(op, table, &[axis])?;
-        let [count] = super::launch::extents(op, indices.tensor, "indices")?;
+        let [count] = crate::ops::launch::extents(op, indices.tensor, "indices")?;
         let (mut spread, mut shape) = (vec![1; table.shape.len()], table.shape.clone());
         (spread[axis], shape[axis]) = (count, count);
         self.lookup(op, table, axis, Indices { tensor: &indices.tensor.reshape(&spread)?, ..indices }, shape)

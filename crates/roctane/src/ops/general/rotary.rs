@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{Class, Data, check_float};
-use super::programs;
 use super::walk::{MAX_STEPS, Walk, WalkArgs};
+use crate::ops::launch::{Class, Data, check_float};
+use crate::ops::programs;
 use crate::{Device, Error, Result, Tensor};
 
 const OP: &str = "rotate";

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::THREADS;
 use super::walk::{Axis, Walk};
+use crate::ops::launch::THREADS;
 use crate::{Chip, Tensor};
 
 /// The loads that each member should have at least, before a team grows.
@@ -11,7 +11,7 @@ const LOADS: usize = 4;
 
 #[repr(C)]
 #[derive(Debug, Clone, Copy, PartialEq, Pod, Zeroable)]
-pub(super) struct Teams {
+pub(crate) struct Teams {
     size_log2: u32,
     interleaved: u32,
 }
@@ -48,7 +48,7 @@ fn filling_blocks(chip: &Chip) -> usize {
 }
 
 /// A step for each row of `input` that runs along `axes`, in the input's order in memory.
-pub(super) fn rows<const K: usize>(input: &Tensor, axes: &[usize], operands: [&Tensor; K]) -> Walk<K> {
+pub(crate) fn rows<const K: usize>(input: &Tensor, axes: &[usize], operands: [&Tensor; K]) -> Walk<K> {
     let others = input.axis_order().into_iter().rev().filter(|axis| !axes.contains(axis));
     Walk::new(others.map(|axis| Axis { size: input.shape[axis], strides: operands.map(|t| t.strides[axis] as isize) }))
 }

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{Data, THREADS, check_axes, check_index_type, grid, int, launches};
-use super::programs;
+use crate::ops::launch::{Data, THREADS, check_axes, check_index_type, grid, int, launches};
+use crate::ops::programs;
 use crate::{DType, Device, Result, Tensor};
 
 /// The logarithm of `TILE` in `sort.hip`.

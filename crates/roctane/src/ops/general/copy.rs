@@ -4,10 +4,10 @@ use bytemuck::{Pod, Zeroable};
 
 use super::elementwise::Formula;
 use super::functions::Function;
-use super::launch::{Class, Data, PIECE_BYTES, THREADS, check_axes};
-use super::programs;
-use super::views::broadcast_shape;
 use super::walk::{Axis, MAX_STEPS, Walk, WalkArgs};
+use crate::ops::launch::{Class, Data, PIECE_BYTES, THREADS, check_axes};
+use crate::ops::programs;
+use crate::ops::views::broadcast_shape;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// `SIDE` in `copy.hip`.
@@ -45,7 +45,7 @@ struct CastArgs {
 
 impl<const K: usize> Walk<K> {
     /// The axis along which `operand` is consecutive, if the first operand is along another and tiles would pay.
-    pub(super) fn crossing_axis(&self, operand: usize) -> Option<usize> {
+    pub(crate) fn crossing_axis(&self, operand: usize) -> Option<usize> {
         let inner = self.axes[0];
         let crosses = inner.strides[0] == 1 && inner.strides[operand] > 1 && self.count() >= 4 * SIDE * SIDE;
         let is_long = |axis: &Axis<K>| axis.size >= SIDE / 4;
@@ -53,7 +53,7 @@ impl<const K: usize> Walk<K> {
     }
 
     /// Moves as many bytes a step as the first two operands allow, if the others stand still, and returns how many.
-    pub(super) fn widen_to_bytes(&mut self, tensors: [&Tensor; 2], also_divides: &[usize]) -> usize {
+    pub(crate) fn widen_to_bytes(&mut self, tensors: [&Tensor; 2], also_divides: &[usize]) -> usize {
         let size = tensors[0].dtype.size();
         let fits = |run: &usize| {
             (0..2).all(|i| self.has_runs(i, tensors[i], *run))
@@ -113,7 +113,7 @@ impl Device {
     }
 
     /// A row-major copy at an aligned address.
-    pub(super) fn fresh_copy(&self, tensor: &Tensor) -> Result<Tensor> {
+    pub(crate) fn fresh_copy(&self, tensor: &Tensor) -> Result<Tensor> {
         let output = self.empty(&tensor.shape, tensor.dtype)?;
         self.copy(tensor, &output)?;
         Ok(output)
@@ -139,7 +139,7 @@ impl Device {
     }
 
     /// Checks that a pointwise op may read `source` and write `destination`.
-    pub(super) fn check_pointwise(&self, op: &'static str, source: &Tensor, destination: &Tensor) -> Result<()> {
+    pub(crate) fn check_pointwise(&self, op: &'static str, source: &Tensor, destination: &Tensor) -> Result<()> {
         self.check_owns(source)?;
         self.check_owns(destination)?;
         let (from, to) = (source.shape(), destination.shape());

@@ -2,14 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{Class, Data, FLOATS, MAX_DEPTH, THREADS, int};
-use super::matrix::MatrixUnit;
 use super::matvec;
 use super::pack::Side;
 use super::product::{Product, Window};
-use super::programs::{self, Target};
-use super::views::broadcast_shape;
-use super::walk::{Axis, Walk, WalkArgs};
+use super::unit::MatrixUnit;
+use crate::ops::general::walk::{Axis, Walk, WalkArgs};
+use crate::ops::launch::{Class, Data, FLOATS, MAX_DEPTH, THREADS, int};
+use crate::ops::programs::{self, Target};
+use crate::ops::views::broadcast_shape;
 use crate::{Binary, DType, Device, Error, Result, Tensor};
 
 const OP: &str = "matmul";
@@ -120,7 +120,7 @@ impl Device {
     }
 
     /// `[batch, m, k]` times `[batch or 1, k, n]`. Neither is empty.
-    pub(super) fn matmul_on(&self, unit: MatrixUnit, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    pub(crate) fn matmul_on(&self, unit: MatrixUnit, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         let (batch, m, n) = (a.shape[0], a.shape[1], b.shape[2]);
         let target = Target { chip: self.chip(), dtype: a.dtype, unit };
         let packed = self.pack(target, Side::Right, &b.permute(&[0, 2, 1])?, [0, 0])?;

@@ -2,35 +2,35 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{PIECE_BYTES, THREADS};
 use crate::compile::Program;
+use crate::ops::launch::{PIECE_BYTES, THREADS};
 use crate::{Device, Result, Tensor};
 
 const MAX_RANK: usize = 6;
 
 /// The most steps of one launch whose threads each do a few dozen instructions.
-pub(super) const MAX_STEPS: usize = 1 << 28;
+pub(crate) const MAX_STEPS: usize = 1 << 28;
 
 /// Below this many steps, a second launch for a ragged end costs more than wide loads save.
 const WORTH_TWO_LAUNCHES: usize = 1 << 16;
 
 /// One axis of a walk, with each operand's stride.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Axis<const K: usize> {
+pub(crate) struct Axis<const K: usize> {
     pub size: usize,
     pub strides: [isize; K],
 }
 
 /// The fewest axes that visit `K` operands together, innermost first. There is always at least one.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Walk<const K: usize> {
+pub(crate) struct Walk<const K: usize> {
     pub axes: Vec<Axis<K>>,
     pub starts: [isize; K],
 }
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(super) struct WalkArgs<const K: usize> {
+pub(crate) struct WalkArgs<const K: usize> {
     pub count: u32,
     rank: u32,
     sizes: [u32; MAX_RANK],
@@ -47,7 +47,7 @@ unsafe impl<const K: usize> Pod for WalkArgs<K> {}
 
 impl Tensor {
     /// The stride along `axis` of a shape of `rank` axes that this tensor is broadcast to.
-    pub(super) fn stride_in(&self, rank: usize, axis: usize) -> isize {
+    pub(crate) fn stride_in(&self, rank: usize, axis: usize) -> isize {
         match (axis + self.shape.len()).checked_sub(rank) {
             Some(own) if self.shape[own] != 1 => self.strides[own] as isize,
             _ => 0,
@@ -166,7 +166,7 @@ impl<const K: usize> Walk<K> {
 
 impl Device {
     /// Launches a kernel that has a thread for each step of a walk.
-    pub(super) fn launch_walk<const K: usize, A: Pod>(
+    pub(crate) fn launch_walk<const K: usize, A: Pod>(
         &self,
         program: &Program,
         kernel: &'static str,

@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use super::launch::{Class, Data, FLOATS};
-use super::programs;
 use super::walk::{Axis, MAX_STEPS, Walk, WalkArgs};
+use crate::ops::launch::{Class, Data, FLOATS};
+use crate::ops::programs;
 use crate::{DType, Device, Error, Result, Scalar, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]

@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::heads::Masking;
-use super::launch::{FLOP_PER_UNIT, extents, grid, int, launches};
 use super::pack::{Side, chunk};
 use super::tiles::TILE_COLUMNS;
+use crate::ops::launch::{FLOP_PER_UNIT, extents, grid, int, launches};
 use crate::{DType, Device, Error, Result, Tensor};
 
 #[repr(C)]
@@ -60,7 +60,7 @@ impl Device {
         self.pack_key_values(keys, values, false)
     }
 
-    pub(super) fn pack_key_values(&self, keys: Tensor, values: Tensor, masked: bool) -> Result<KeyValues> {
+    pub(crate) fn pack_key_values(&self, keys: Tensor, values: Tensor, masked: bool) -> Result<KeyValues> {
         let dtype = self.float_operands(OP, &keys, &[&values])?;
         let shape @ [batch, key_count, depth] = extents(OP, &keys, "batch, tokens, width")?;
         let [_, _, width] = extents(OP, &values, "batch, tokens, width")?;
@@ -84,7 +84,7 @@ impl Device {
     }
 
     /// There is `masking` if and only if the keys and values were packed for it.
-    pub(super) fn attend_masked(
+    pub(crate) fn attend_masked(
         &self,
         queries: Tensor,
         key_values: &KeyValues,

@@ -19,7 +19,7 @@ pub enum Activation {
 
 impl Activation {
     /// Its code in `values.h`.
-    pub(super) fn code(self) -> i32 {
+    pub(crate) fn code(self) -> i32 {
         self as i32
     }
 }
@@ -164,7 +164,7 @@ pub enum Binary {
 
 /// Anything that `elementwise.hip` computes.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Function {
+pub(crate) enum Function {
     Unary(Unary),
     Binary(Binary),
     Same,

@@ -56,7 +56,7 @@ impl Drop for Context {
 
 impl Device {
     /// Runs `launches` with the record's address.
-    pub(super) fn recording_faults(&self, launches: impl FnOnce(u64) -> Result<()>) -> Result<()> {
+    pub(crate) fn recording_faults(&self, launches: impl FnOnce(u64) -> Result<()>) -> Result<()> {
         if self.skips_work()? {
             return launches(0);
         }

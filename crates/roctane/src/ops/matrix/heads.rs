@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{extents, int};
+use crate::ops::launch::{extents, int};
 use crate::{Device, Error, Result, Tensor};
 
 const OP: &str = "attention";
@@ -42,7 +42,7 @@ impl<'a> Scores<'a> {
 /// `Masking` in `attention.hip`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Masking {
+pub(crate) struct Masking {
     bias: u64,
     strides: [i64; 4],
     key_heads: i32,

@@ -2,12 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::functions::Activation;
-use super::launch::{PIECE_BYTES, grid, int, launches};
-use super::norm::Norm;
 use super::pack::chunk;
-use super::programs::{ConvKind, Target};
 use super::tiles::TILE_ROWS;
+use crate::ops::general::functions::Activation;
+use crate::ops::launch::{PIECE_BYTES, grid, int, launches};
+use crate::ops::norm::Norm;
+use crate::ops::programs::{ConvKind, Target};
 use crate::{DType, Device, Result, Tensor};
 
 /// The channels that a lane stores at once.
@@ -15,7 +15,7 @@ const RUN: usize = 8;
 
 /// How a filter slides over an image.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Window {
+pub(crate) struct Window {
     pub kernel: [usize; 2],
     pub stride: [usize; 2],
     pub dilation: [usize; 2],
@@ -34,7 +34,7 @@ impl Window {
 }
 
 /// One checked product over NCHW tensors. The output and the residual have consecutive channels.
-pub(super) struct Product<'a> {
+pub(crate) struct Product<'a> {
     pub op: &'static str,
     pub target: Target<'a>,
     pub window: Window,
@@ -159,7 +159,7 @@ impl Product<'_> {
 impl Device {
     /// Queues the product. If moments are wanted and its kernel gathers them, they come back as partial ones for each
     /// four channels.
-    pub(super) fn product(&self, product: &Product) -> Result<Option<Tensor>> {
+    pub(crate) fn product(&self, product: &Product) -> Result<Option<Tensor>> {
         let &Product { op, target, window, output, .. } = product;
         if output.is_empty() {
             return Ok(None);
@@ -198,7 +198,7 @@ impl Device {
         Ok(moments)
     }
 
-    pub(super) fn target(&self, dtype: DType) -> Result<Target<'_>> {
+    pub(crate) fn target(&self, dtype: DType) -> Result<Target<'_>> {
         Ok(Target { chip: self.chip(), dtype, unit: self.matrix_unit(dtype)? })
     }
 }

@@ -4,10 +4,10 @@ use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
 use super::functions::{Activation, Binary, Function, Unary};
-use super::launch::{Class, Data, dtype_code};
-use super::programs;
-use super::views::broadcast_shape;
 use super::walk::{MAX_STEPS, Walk, WalkArgs};
+use crate::ops::launch::{Class, Data, dtype_code};
+use crate::ops::programs;
+use crate::ops::views::broadcast_shape;
 use crate::{DType, Device, Error, Operand, Result, Scalar, Tensor};
 
 #[repr(C)]
@@ -29,7 +29,7 @@ struct ElementwiseArgs {
 
 /// A function with its operands, and the type whose arithmetic it is done in.
 #[derive(Clone, Copy)]
-pub(super) struct Formula<'a> {
+pub(crate) struct Formula<'a> {
     pub op: &'static str,
     pub function: Function,
     pub dtype: DType,
@@ -141,7 +141,7 @@ impl Device {
     }
 
     /// Computes a formula into a new tensor.
-    pub(super) fn evaluate(&self, formula: Formula) -> Result<Tensor> {
+    pub(crate) fn evaluate(&self, formula: Formula) -> Result<Tensor> {
         let shape = broadcast_shape(formula.op, formula.tensors().map(Tensor::shape))?;
         let output = match formula.tensors().find(|tensor| tensor.shape == shape && !tensor.is_broadcast()) {
             Some(lead) => self.empty_like(lead, formula.result_type())?,
@@ -161,7 +161,7 @@ impl Device {
     }
 
     /// The caller has checked the tensors. Their types, and the output's, need only be of the formula's class.
-    pub(super) fn evaluate_into(&self, formula: Formula, output: &Tensor) -> Result<()> {
+    pub(crate) fn evaluate_into(&self, formula: Formula, output: &Tensor) -> Result<()> {
         let mut tensors = [Some(output), None, None, None];
         for (slot, operand) in tensors[1..].iter_mut().zip(formula.operands) {
             *slot = operand.tensor();

@@ -2,10 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{Class, Data, THREADS, check_axes, check_float};
-use super::programs;
 use super::team::{Teams, rows};
 use super::walk::{MAX_STEPS, WalkArgs};
+use crate::ops::launch::{Class, Data, THREADS, check_axes, check_float};
+use crate::ops::programs;
 use crate::{Binary, Device, Error, Fold, Result, Tensor, Unary};
 
 /// `WIDE` in `rows.hip`.

@@ -2,18 +2,18 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{THREADS, int};
-use super::programs::Target;
 use super::tiles::{TILE_COLUMNS, TILE_ROWS};
+use crate::ops::launch::{THREADS, int};
+use crate::ops::programs::Target;
 use crate::{DType, Device, Result, Tensor};
 
 /// `CHUNK` in `tile.h`: the depth that packed operands are padded to.
-pub(super) fn chunk(dtype: DType) -> usize {
+pub(crate) fn chunk(dtype: DType) -> usize {
     64 / dtype.size()
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Side {
+pub(crate) enum Side {
     Left,
     Right,
     /// A right operand of four 2x2 phases, made from one 3x3 filter that follows a nearest 2x upsample.
@@ -39,7 +39,7 @@ struct PackArgs {
 impl Device {
     /// Packs `[matrix, line, depth]` or `[matrix, line, depth, tap_y, tap_x]`, where lines are a left operand's rows or
     /// a right operand's columns. Zeros pad the lines and the depth to whole tiles, and to `at_least`.
-    pub(super) fn pack(&self, target: Target, side: Side, source: &Tensor, at_least: [usize; 2]) -> Result<Tensor> {
+    pub(crate) fn pack(&self, target: Target, side: Side, source: &Tensor, at_least: [usize; 2]) -> Result<Tensor> {
         const OP: &str = "pack";
         let extent = |axis: usize| source.shape.get(axis).copied().unwrap_or(1);
         let mut strides = [0, 1, 2, 3, 4].map(|axis| source.strides.get(axis).map_or(0, |&stride| stride as i64));

@@ -2,10 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::launch::{FLOATS, PIECE_BYTES, dtype_code, extents, grid, int, launches};
-use super::matrix::MatrixUnit;
 use super::matvec::{MAX_ROWS, RUN, THREADS};
-use super::programs;
+use super::unit::MatrixUnit;
+use crate::ops::launch::{FLOATS, PIECE_BYTES, dtype_code, extents, grid, int, launches};
+use crate::ops::programs;
 use crate::size::MIB;
 use crate::{DType, Device, Error, Result, Tensor};
 
