@@ -2,6 +2,7 @@
 //!
 //! The device itself needs no crate but the patched `cubecl` and `burn-cubecl`.
 
+use burn_dispatch::DispatchDevice;
 use burn_tensor::activation::silu;
 use burn_tensor::{DType, Device, Tensor};
 pub use roctane;
@@ -40,10 +41,11 @@ pub fn open(index: usize, options: DeviceOptions) -> Result<Device, Error> {
 
 /// The runtime's device behind a `rocm` one, for its chip, its memory figures and its ops.
 pub fn runtime(device: &Device) -> Result<roctane::Device, Error> {
-    // An empty tensor takes no memory, and is Burn's only public way to ask which backend a device has.
-    let probe = primitive(Tensor::<1>::empty([0], &device.clone().without_autodiff()))?;
-    probe.gpu().observe(|_| probe.get())?;
-    Ok(probe.gpu().runtime()?.clone())
+    match device.clone().without_autodiff().as_dispatch() {
+        DispatchDevice::Cube(device) => Ok(Gpu::of(device).runtime()?.clone()),
+        #[allow(unreachable_patterns, reason = "the other backends depend on the program's features")]
+        other => Err(Error::NotRocm(format!("{other:?}"))),
+    }
 }
 
 fn primitive<const D: usize>(tensor: Tensor<D>) -> Result<Primitive, Error> {

@@ -54,23 +54,22 @@ fn a_fault_of_the_gpu_is_reported_with_its_cause() {
 
 #[test]
 fn a_device_that_does_not_open_says_why() {
+    if std::env::var("ROCTANE_DEVICE").is_ok_and(|name| name.starts_with("sim")) {
+        return eprintln!("skipped: ROCTANE_DEVICE makes every index a simulator");
+    }
     let device = Device::rocm(60_000);
-    if roctane_burn::open(60_000, options().device("rocm:60000".parse().unwrap())).is_ok() {
-        unreachable!("no machine has so many GPUs");
-    }
-    // `ROCTANE_DEVICE` may stand a simulator in for any index.
-    if std::env::var_os("ROCTANE_DEVICE").is_none() {
-        assert_fails((Tensor::<1>::ones([2], &device) + 1).try_into_data(), "");
-        assert!(device.sync().is_err() && runtime(&device).is_err());
-    }
+    let cause = runtime(&device).unwrap_err().to_string();
+    assert_fails((Tensor::<1>::ones([2], &device) + 1).try_into_data(), &cause);
+    assert_fails(device.sync(), &cause);
 }
 
 #[test]
-fn what_is_unsupported_says_so() {
+fn what_is_unsupported_or_undefined_says_so() {
     let device = open(options());
     let x = Tensor::<4>::ones([1, 1, 3, 2], &device);
     let bicubic = x.clone().grid_sample_2d(x.clone(), GridSampleOptions::new(InterpolateMode::Bicubic));
     assert_fails(bicubic.try_into_data(), "no Bicubic mode");
+    assert_fails(Tensor::<1>::zeros([0], &device).max().try_into_data(), "no extreme");
     let lookup = QuantScheme::default().with_mode(QuantMode::Lookup);
     assert!(!device.supports_dtype(DType::QFloat(lookup)));
     assert_fails(x.clone().quantize_dynamic(&lookup).dequantize().try_into_data(), "use a symmetric mode");

@@ -61,7 +61,7 @@ fn deformable_convolutions_agree() {
         });
         // A network starts with no offsets, so that its taps lie exactly on pixels and on the padding.
         let options = DeformConvOptions::new([1, 1], [1, 1], [1, 1], 1, 1);
-        let operands = [c.floats([1, 3, 4, 4]), c.floats([1, 18, 4, 4]) * 0, c.floats([2, 3, 3, 3])];
+        let operands = [c.floats([1, 3, 4, 4]), c.floats([1, 18, 4, 4]).zeros_like(), c.floats([2, 3, 3, 3])];
         c.differentiate("unmoved", operands, |[x, offsets, w]| deform_conv2d(x, offsets, w, None, None, options));
     });
 }

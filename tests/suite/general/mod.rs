@@ -9,3 +9,4 @@ mod layouts;
 mod pointwise;
 mod reductions;
 mod resampling;
+mod sampling;

@@ -80,6 +80,7 @@ impl Primitive {
     pub(super) fn power(self, exponent: Scalar) -> Self {
         match exponent.elem::<f64>() {
             1.0 => self,
+            -1.0 if self.dtype.is_float() => self.unary(Unary::Recip),
             2.0 => self.unary(Unary::Square),
             _ => self.scalar(Binary::Pow, exponent),
         }
