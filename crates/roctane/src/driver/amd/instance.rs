@@ -46,7 +46,7 @@ impl Instance {
         let mut properties = hipDeviceProp_tR0600::default();
         // SAFETY: the struct has the layout that this entry point fills.
         unsafe { hip!(self.hip, hipGetDevicePropertiesR0600(&mut properties, index)) }?;
-        Ok(describe(&properties))
+        Ok(describe(&properties, cfg!(windows)))
     }
 
     pub fn open(&self, index: usize) -> Status<Box<dyn Driver>> {
@@ -94,7 +94,7 @@ impl Instance {
     }
 }
 
-fn describe(properties: &hipDeviceProp_tR0600) -> Chip {
+fn describe(properties: &hipDeviceProp_tR0600, on_windows: bool) -> Chip {
     let (name, target) = (properties.name(), properties.gcn_arch_name());
     let (arch, xnack) = split_target(&target);
     Chip {
@@ -102,8 +102,11 @@ fn describe(properties: &hipDeviceProp_tR0600) -> Chip {
         name: if name.is_empty() { arch.to_owned() } else { name },
         arch: arch.to_owned(),
         vendor: Vendor::Amd,
-        // Kernels run in the waves that hiprtc compiled them for. On Windows, HIP reports its own setting.
-        wave_size: Chip::from_arch(arch).map_or(properties.warpSize.unsigned_abs(), |chip| chip.wave_size),
+        wave_size: match Chip::from_arch(arch) {
+            // There HIP reports a setting of its own, and kernels run in the waves that hiprtc compiled them for.
+            Ok(chip) if on_windows => chip.wave_size,
+            _ => properties.warpSize.unsigned_abs(),
+        },
         compute_units: properties.multiProcessorCount.unsigned_abs().max(1),
         lds_bytes: properties.sharedMemPerBlock,
         memory_bytes: properties.totalGlobalMem,
@@ -117,10 +120,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_radeon_that_reports_waves_of_64_is_compiled_for_waves_of_32() {
+    fn the_reported_wave_size_is_believed_except_on_windows() {
         let mut properties = hipDeviceProp_tR0600::default();
         properties.warpSize = 64;
         properties.gcnArchName[..7].copy_from_slice(&b"gfx1100".map(|byte| byte as _));
-        assert_eq!(describe(&properties).wave_size(), 32);
+        assert_eq!([false, true].map(|on_windows| describe(&properties, on_windows).wave_size()), [64, 32]);
     }
 }
