@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use roctane::DeviceOptions;
-use roctane_vae::{Encoder, Image, Latent};
+use roctane_vae::{Encoder, Image, Latent, LatentRange};
 
 use crate::Result;
 use crate::args::{self, Compute};
@@ -40,32 +40,28 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     Latent::check_writable(&args.out)?;
     let image = Image::read(&args.image)?;
     let model = args::open_model(&args.model)?;
-    let shape = model.encoded_shape(&image)?;
     let for_comfy = args::has_extension(&args.out, "latent");
-    if for_comfy && model.uses_sampler_range() {
-        return Err("ComfyUI would misread a tiny encoder's latent, which is in the sampler's range; \
-                    write .safetensors or .npy, or encode with the full VAE"
-            .into());
-    }
+    let shape = if for_comfy { model.comfy_shape(&image) } else { model.encoded_shape(&image) }?;
 
     let device = args.compute.open(options)?;
     let encoder = Encoder::load(&device, &model, args.compute.load_options())?;
     let start = Instant::now();
-    let (latent, report) = encoder.encode_with_progress(&image, Bar::steps("encoding").follow())?;
+    let encode = if for_comfy { Encoder::encode_for_comfy } else { Encoder::encode_with_progress };
+    let (latent, report) = encode(&encoder, &image, Bar::steps("encoding").follow())?;
     let elapsed = start.elapsed();
     latent.write(&args.out)?;
 
-    let ([_, _, height, width], factor) = (image.shape(), model.spatial_factor());
+    let patch_side = (shape[1] / model.latent_channels()).isqrt();
+    let ([_, _, height, width], factor) = (image.shape(), model.spatial_factor() * patch_side);
     let (kept_height, kept_width) = (shape[2] * factor, shape[3] * factor);
     if (kept_height, kept_width) != (height, width) {
         terminal::say(format_args!("cropped {width}x{height} to its middle {kept_width}x{kept_height}"));
     }
-    let note = match (model.uses_sampler_range(), shape[1] == FLUX2_CHANNELS) {
-        (true, false) => Some("a tiny encoder's latent is in the sampler's range, so a full VAE needs --scaled for it"),
-        (true, true) => Some("this latent is in the sampler's range and not packed, so decode it with TAEF2 alone"),
-        (false, true) if for_comfy => Some("ComfyUI takes only FLUX.2's packed latents, and this one is not packed"),
-        (false, _) => None,
-    };
-    note.into_iter().for_each(terminal::say);
+    if latent.range() == LatentRange::Sampler {
+        terminal::say(match shape[1] {
+            FLUX2_CHANNELS => "this latent is for TAEF2 alone; a .latent file would suit the full VAE and ComfyUI too",
+            _ => "a tiny encoder's latent is in the sampler's range, so a full VAE needs --scaled for it",
+        });
+    }
     Summary { device: &device, report, elapsed, shape, outputs: vec![args.out] }.show(args.json)
 }

@@ -1,5 +1,6 @@
 //! From images to latents.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::ops::ControlFlow;
 
@@ -30,7 +31,7 @@ impl Encoder {
     ///
     /// A side that is no multiple of [`Model::spatial_factor`] is cropped to one, about its centre.
     pub fn encode(&self, image: &Image) -> Result<(Latent, Report)> {
-        self.on_host(image, None)
+        self.on_host(image, self.model.encoded_shape(image)?, None)
     }
 
     /// As [`encode`](Self::encode), and calls `progress` as the GPU advances. A `Break` ends it with
@@ -40,34 +41,50 @@ impl Encoder {
         image: &Image,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<(Latent, Report)> {
-        self.on_host(image, Some(&mut progress))
+        self.on_host(image, self.model.encoded_shape(image)?, Some(&mut progress))
+    }
+
+    /// As [`encode_with_progress`](Self::encode_with_progress), for a latent that is to be written as a ComfyUI file.
+    ///
+    /// FLUX.2's and TAEF2's are packed in 2x2 patches, so their images are cropped to a multiple of twice the factor.
+    /// Other tiny encoders are refused.
+    pub fn encode_for_comfy(
+        &self,
+        image: &Image,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<(Latent, Report)> {
+        let form = self.model.comfy_form(image)?;
+        let (latent, report) = self.on_host(image, form.encoded, Some(&mut progress))?;
+        Ok((form.convert(latent)?, report))
     }
 
     /// As [`encode`](Self::encode), for an NCHW tensor from -1 to 1 of any float type and strides, with no copy through
     /// the host. The latent is row-major and has the image's type.
     pub fn encode_tensor(&self, image: &Tensor) -> Result<(Tensor, Report)> {
         let given = tensor_shape("image", image)?;
-        let shapes @ [kept, _] = self.shapes(given)?;
+        let shapes @ [kept, _] = self.shapes(given, self.model.encoded_shape_of(given)?)?;
         let crop = |image: &Tensor, axis: usize| image.narrow(axis, (given[axis] - kept[axis]) / 2, kept[axis]);
         self.engine.run_on_device(("image", &crop(&crop(image, 2)?, 3)?), &[], shapes)
     }
 
     /// As [`Decoder::plan`](crate::Decoder::plan), for an image of `shape`.
     pub fn plan(&self, shape: [usize; 4], budget: Option<usize>) -> Result<Report> {
-        self.engine.predict(self.shapes(shape)?, budget)
+        self.engine.predict(self.shapes(shape, self.model.encoded_shape_of(shape)?)?, budget)
     }
 
     /// The image's shape once it is cropped, and the latent's.
-    fn shapes(&self, image: [usize; 4]) -> Result<[[usize; 4]; 2]> {
-        let (latent, factor) = (self.model.encoded_shape_of(image)?, self.model.encoder()?.network.factor);
+    fn shapes(&self, image: [usize; 4], latent: [usize; 4]) -> Result<[[usize; 4]; 2]> {
+        let factor = self.model.encoder()?.network.factor;
         Ok([[image[0], image[1], latent[2] * factor, latent[3] * factor], latent])
     }
 
-    fn on_host(&self, image: &Image, progress: Option<Callback>) -> Result<(Latent, Report)> {
-        let shapes = self.shapes(image.shape())?;
-        let (values, report) = self.engine.run_on_host(self.model.encoder_input(image)?.values(), shapes, progress)?;
+    fn on_host(&self, image: &Image, latent: [usize; 4], progress: Option<Callback>) -> Result<(Latent, Report)> {
+        let shapes @ [kept, _] = self.shapes(image.shape(), latent)?;
+        let image =
+            if kept == image.shape() { Cow::Borrowed(image) } else { Cow::Owned(image.centre_crop(kept[2], kept[3])) };
+        let (values, report) = self.engine.run_on_host(image.values(), shapes, progress)?;
         let range = if self.model.uses_sampler_range() { LatentRange::Sampler } else { LatentRange::Vae };
-        Ok((Latent::new(values, shapes[1], range)?, report))
+        Ok((Latent::new(values, latent, range)?, report))
     }
 }
 

@@ -1,11 +1,13 @@
 //! FLUX's latents as ComfyUI and the samplers have them.
 
-use roctane_vae::{Latent, LatentRange, Model, Scaling};
+use std::ops::ControlFlow;
+
+use roctane_vae::{Encoder, Image, Latent, LatentRange, Model, Options, Precision, Scaling};
 use rstest::rstest;
 use tempfile::tempdir;
 
 use super::{Tensors, assert_refused, assert_same_picture, decode, small_latent};
-use crate::support::{Seeded, data};
+use crate::support::{Seeded, data, device, relative_error};
 use crate::vae::seeded_latent;
 
 const SHAPE: [usize; 4] = [2, 32, 2, 4];
@@ -26,10 +28,25 @@ fn widened(model: &str, first: &str) -> Tensors {
     Tensors::of(model).with(first, &[outputs, 32, 3, 3], &weights)
 }
 
-fn flux2() -> Tensors {
+/// The encoder of a model of the test data, with a last layer that gives `outputs` channels.
+fn widened_encoder(model: &str, last: &str, outputs: usize) -> Tensors {
+    let (weight, bias) = (format!("{last}.weight"), format!("{last}.bias"));
+    let inputs = Tensors::of(model).0[&weight].1[1];
+    let weights = Seeded::new(4).values(outputs * inputs * 9);
+    Tensors::of(model).with(&weight, &[outputs, inputs, 3, 3], &weights).with_zeros(&bias, &[outputs])
+}
+
+fn with_batch_norm(tensors: Tensors) -> Tensors {
     let [means, variances] = [mean, variance].map(|of| (0..128).map(of).collect::<Vec<_>>());
-    let tensors = widened("flux", "decoder.conv_in.weight");
     tensors.with("bn.running_mean", &[128], &means).with("bn.running_var", &[128], &variances)
+}
+
+fn normalised(channel: usize, value: f32) -> f32 {
+    (value - mean(channel)) / (variance(channel) + 1e-4).sqrt()
+}
+
+fn flux2() -> Tensors {
+    with_batch_norm(widened("flux", "decoder.conv_in.weight"))
 }
 
 /// As einops' `b c (i pi) (j pj) -> b (c pi pj) i j`, and then `normalise` for each packed channel.
@@ -51,7 +68,7 @@ fn from_comfy(values: &[f32]) -> Latent {
 #[rstest]
 fn a_packed_latent_gives_the_picture_of_the_plain_one(#[values("", "vae.")] prefix: &str) {
     let (model, plain) = (flux2().renamed(|name| format!("{prefix}{name}")).model(None).unwrap(), seeded_latent(SHAPE));
-    let packed = pack(&plain, |channel, value| (value - mean(channel)) / (variance(channel) + 1e-4).sqrt());
+    let packed = pack(&plain, normalised);
     let expected = decode(&model, &plain);
     for latent in [from_comfy(&packed), Latent::new(packed, PACKED, LatentRange::Sampler).unwrap()] {
         assert_same_picture(&decode(&model, &latent), &expected);
@@ -64,6 +81,34 @@ fn the_tiny_decoder_takes_a_packed_latent_still_normalised() {
     let plain = seeded_latent(SHAPE);
     assert!(model.uses_sampler_range());
     assert_eq!(decode(&model, &from_comfy(&pack(&plain, |_, value| value))), decode(&model, &plain));
+}
+
+#[rstest]
+#[case::full(with_batch_norm(widened_encoder("flux-encoder", "encoder.conv_out", 64)), normalised)]
+#[case::tiny(widened_encoder("tiny", "encoder.layers.14", 32).without("decoder"), |_, value| value)]
+fn an_encode_for_comfy_is_cropped_to_whole_patches_and_packed(
+    #[case] tensors: Tensors,
+    #[case] normalise: fn(usize, f32) -> f32,
+) {
+    let model = tensors.model(None).unwrap();
+    let encoder = Encoder::load(&device(), &model, Options::new().precision(Precision::F32)).unwrap();
+    let factor = model.spatial_factor();
+    let (height, width) = (3 * factor, 5 * factor);
+    let image = Image::new(Seeded::new(5).values(6 * height * width), [2, 3, height, width]).unwrap();
+    let rows =
+        image.values().chunks(height * width).flat_map(|plane| plane.chunks(width).skip(factor / 2).take(2 * factor));
+    let middle = rows.flat_map(|row| &row[factor / 2..][..4 * factor]).copied().collect();
+    let plain = encoder.encode(&Image::new(middle, [2, 3, 2 * factor, 4 * factor]).unwrap()).unwrap().0;
+
+    let (latent, _) = encoder.encode_for_comfy(&image, |_| ControlFlow::Continue(())).unwrap();
+    assert_eq!([model.comfy_shape(&image).unwrap(), latent.shape()], [PACKED; 2]);
+    assert!(relative_error(latent.values(), &pack(&plain, normalise)) <= 1e-6);
+    let folder = tempdir().unwrap();
+    latent.write(folder.path().join("z.latent")).unwrap();
+    assert_eq!(Latent::read(folder.path().join("z.latent"), LatentRange::Vae).unwrap(), latent);
+
+    let narrow = Image::new(vec![0.0; 3 * height * factor], [1, 3, height, factor]).unwrap();
+    assert_refused(model.comfy_shape(&narrow), &["packed latents need at least"]);
 }
 
 #[test]

@@ -5,11 +5,10 @@ use std::slice;
 
 use super::Model;
 use super::layers::Network;
-use super::patches::{self, PATCH};
+use super::patches::{self, FLUX2_CHANNELS, PATCH};
 use super::range::SamplerRange;
 use crate::{Error, Image, Latent, LatentRange, Result, Scaling, formats};
 
-const FLUX2_CHANNELS: usize = 32;
 /// The channels of Stable Diffusion, and then of the two FLUX families.
 const FAMILIES: [usize; 3] = [4, 16, FLUX2_CHANNELS];
 
@@ -61,17 +60,6 @@ impl Model {
         if self.is_packed(latent.shape()) { patches::unpack(&input).map(Cow::Owned) } else { Ok(input) }
     }
 
-    /// `image`, checked and cropped about its centre to whole latent pixels, as ComfyUI does.
-    pub(crate) fn encoder_input<'a>(&self, image: &'a Image) -> Result<Cow<'a, Image>> {
-        let [_, _, height, width] = self.encoded_shape(image)?;
-        let factor = self.encoder()?.network.factor;
-        let (height, width) = (height * factor, width * factor);
-        Ok(match image.shape() {
-            [_, _, old_height, old_width] if (old_height, old_width) == (height, width) => Cow::Borrowed(image),
-            _ => Cow::Owned(image.centre_crop(height, width)),
-        })
-    }
-
     /// What to undo so that the decoder takes a latent in `range`: nothing, one scaling, or one for each channel.
     pub(crate) fn scalings(&self, range: LatentRange) -> Result<&[Scaling]> {
         let channels = self.decoder()?.network.in_channels;
@@ -104,7 +92,7 @@ impl Model {
     fn check_latent(&self, latent: &Latent) -> Result<([usize; 4], Cow<'_, [Scaling]>)> {
         if self.is_packed(latent.shape()) && (latent.from_comfy || latent.range() == LatentRange::Sampler) {
             let scalings = match &self.range {
-                SamplerRange::Packed(norm) => norm.scalings(self.decoder()?)?,
+                SamplerRange::Packed(norm) => norm.scalings(self.decoder()?, self.latent_channels())?,
                 _ => Vec::new(),
             };
             return Ok((self.decoded_shape_of(patches::unpacked_shape(latent.shape()))?, scalings.into()));

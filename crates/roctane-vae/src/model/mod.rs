@@ -1,6 +1,7 @@
 //! A VAE's files, recognised and checked without a device.
 
 mod catalog;
+mod comfy;
 mod config;
 mod half;
 #[cfg(feature = "hub")]

@@ -4,7 +4,9 @@ use super::Half;
 use super::catalog::Catalog;
 use super::config::Config;
 use crate::formats::tensors;
-use crate::{Error, Latent, Result, Scaling};
+use crate::{Error, Latent, LatentRange, Result, Scaling};
+
+pub(super) const FLUX2_CHANNELS: usize = 32;
 
 /// The pixels of a patch.
 pub(super) const PATCH: usize = 4;
@@ -26,13 +28,13 @@ impl BatchNorm {
         Ok(catalog.has(&module).then_some(Self { module, eps: config.get("batch_norm_eps")?.unwrap_or(EPS) }))
     }
 
-    /// What it did to each packed channel.
-    pub fn scalings(&self, decoder: &Half) -> Result<Vec<Scaling>> {
-        let channels = PATCH * decoder.network.in_channels;
-        let refuse = |problem| Error::file(&decoder.path, problem);
+    /// What it did to each packed channel, from the files of `half`.
+    pub fn scalings(&self, half: &Half, latent_channels: usize) -> Result<Vec<Scaling>> {
+        let channels = PATCH * latent_channels;
+        let refuse = |problem| Error::file(&half.path, problem);
         let read = |part: &str| {
             let name = format!("{}.{part}", self.module);
-            match decoder.files.iter().find(|file| file.info(&name).is_some_and(|info| info.shape() == [channels])) {
+            match half.files.iter().find(|file| file.info(&name).is_some_and(|info| info.shape() == [channels])) {
                 Some(file) => Ok(tensors::read(file, &name)?.values),
                 None => Err(refuse(format!("{name} is missing, or does not have the shape [{channels}]"))),
             }
@@ -45,6 +47,19 @@ impl BatchNorm {
 
 pub(super) fn unpacked_shape([batch, channels, height, width]: [usize; 4]) -> [usize; 4] {
     [batch, channels / PATCH, 2 * height, 2 * width]
+}
+
+/// Gives each pixel of a patch a channel, and applies that channel's scaling if there are any. The sides are even.
+pub(super) fn pack(plain: &Latent, scalings: &[Scaling]) -> Result<Latent> {
+    let [batch, channels, full_height, full_width] = plain.shape();
+    let shape @ [_, channels, height, width] = [batch, PATCH * channels, full_height / 2, full_width / 2];
+    let value = |index: usize| {
+        let (plane, row, column) = (index / (height * width), index / width % height, index % width);
+        let (row, column) = (2 * row + plane % PATCH / 2, 2 * column + plane % 2);
+        let value = plain.values()[(plane / PATCH * full_height + row) * full_width + column];
+        scalings.get(plane % channels).map_or(value, |scaling| scaling.reversed().undo(value))
+    };
+    Latent::new((0..plain.values().len()).map(value).collect(), shape, LatentRange::Vae)
 }
 
 /// Puts each patch's pixels back in their places.
