@@ -147,6 +147,18 @@ fn attention_written_as_two_products_stores_no_scores() -> Result<()> {
 }
 
 #[test]
+fn the_scores_of_a_wide_f32_head_are_stored_only_where_there_is_room() -> Result<()> {
+    const SCORES_BYTES: usize = 4 * 2048 * 2048;
+    for (budget, stored) in [(64 * SCORES_BYTES, true), (3 * SCORES_BYTES, false)] {
+        let device = support::open(support::options().memory_budget(budget));
+        let tokens = Tensor::ones((1, 2048, 512), DType::F32, &device)?;
+        let _scores = tokens.matmul(&tokens.t()?)?;
+        assert_eq!(support::runtime(&device).memory().in_use >= SCORES_BYTES, stored);
+    }
+    Ok(())
+}
+
+#[test]
 fn scores_that_are_used_in_any_other_way_are_the_cpus() {
     let uses: [fn(Tensor) -> Result<Tensor>; 6] = [
         |scores| scores * 2.0,

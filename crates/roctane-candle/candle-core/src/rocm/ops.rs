@@ -320,7 +320,8 @@ impl BackendStorage for RocmStorage {
             return self.device.hold(attention);
         }
         let left = self.view(layout)?;
-        match Scores::of(&left, &right).filter(|_| dtype::has_matrix_kernels(self.dtype)) {
+        let waits = |scores: &Scores| dtype::has_matrix_kernels(self.dtype) && !scores.are_worth_storing(device);
+        match Scores::of(&left, &right).filter(waits) {
             Some(scores) => Ok(self.holding(Contents::Scores(scores))),
             None => self.device.hold(device.matmul(&left, &right)),
         }

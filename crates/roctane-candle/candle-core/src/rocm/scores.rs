@@ -1,9 +1,13 @@
 //! Attention that is written as a product, a softmax and a product, run with no matrix of all scores.
 
-use roctane::{Device, Result, Tensor};
+use roctane::{DType, Device, Result, Tensor};
 
 /// Smaller matrices of scores are cheap to keep.
 const LEAST_SCORES: usize = 1 << 20;
+/// In f32, two products are faster than the attention kernel for a head as wide as a VAE's.
+const WIDE_HEAD: usize = 512;
+/// The most that is stored for that gain: a VAE's scores at 1024 px.
+const MOST_STORED_BYTES: usize = 1 << 30;
 
 /// A batched product that has not run, and what has been asked of it since.
 #[derive(Clone)]
@@ -21,6 +25,15 @@ impl Scores {
         let (&[_, .., rows, width], &[.., columns]) = (queries.shape(), keys.shape()) else { return None };
         let is_large = rows.saturating_mul(columns) >= LEAST_SCORES && rows.min(columns) >= 4 * width;
         is_large.then(|| Self { queries: queries.clone(), keys: keys.clone(), scale: 1.0, softmaxed: false })
+    }
+
+    /// Whether storing them is faster, and they and their softmax leave half of the available memory.
+    pub(super) fn are_worth_storing(&self, device: &Device) -> bool {
+        let bytes = self.shape().into_iter().fold(size_of::<f32>(), usize::saturating_mul);
+        self.queries.dtype() == DType::F32
+            && self.queries.shape().last() >= Some(&WIDE_HEAD)
+            && bytes <= MOST_STORED_BYTES
+            && device.available().is_ok_and(|available| 4 * bytes <= available.bytes)
     }
 
     pub(super) fn shape(&self) -> Vec<usize> {
