@@ -63,7 +63,7 @@ impl Decoder {
     }
 
     fn on_host(&self, latent: &Latent, progress: Option<Callback>) -> Result<(Image, Report)> {
-        let (shape, latent) = (self.model.decoded_shape(latent)?, self.model.decoder_input(latent)?);
+        let (shape, latent) = self.model.decoder_input(latent)?;
         let (values, report) = self.engine.run_on_host(latent.values(), [latent.shape(), shape], progress)?;
         Ok((Image::from_finite(values, shape), report))
     }

@@ -76,12 +76,13 @@ fn every_naming_of_the_tiny_autoencoder_gives_the_same_results() {
     let folder = tempdir().unwrap();
     authors_tiny("", "other.").without("other.").save(folder.path().join("taesd_decoder.safetensors"));
     authors_tiny("other.", "").without("other.").save(folder.path().join("taesd_encoder.safetensors"));
-    let expected = Model::open(data("tiny")).unwrap();
+    let tiny = Model::open(data("tiny")).unwrap();
+    let (image, latent) = (picture(&tiny), encoding(&tiny));
     let whole = [("taesd_decoder.", "taesd_encoder."), ("decoder.", "encoder."), ("vae.decoder.", "vae.encoder.")];
     let whole = whole.map(|(decoder, encoder)| authors_tiny(decoder, encoder).model(None));
     for model in whole.into_iter().chain([Model::open(&folder)]).map(Result::unwrap) {
-        assert_eq!(picture(&model).values(), picture(&expected).values());
-        assert_eq!(encoding(&model).values(), encoding(&expected).values());
+        assert_eq!(picture(&model).values(), image.values());
+        assert_eq!(encoding(&model).values(), latent.values());
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::ops::ControlFlow;
 
-use roctane_vae::{Encoder, Image, Latent, LatentRange, Model, Options, Precision, Scaling};
+use roctane_vae::{Image, Latent, LatentRange, Model, Precision, Scaling};
 use rstest::rstest;
 use tempfile::tempdir;
 
 use super::{Tensors, assert_refused, assert_same_picture, decode, small_latent};
 use crate::support::{Seeded, data, device, relative_error};
-use crate::vae::seeded_latent;
+use crate::vae::{encoder, seeded_latent};
 
 const SHAPE: [usize; 4] = [2, 32, 2, 4];
 const PACKED: [usize; 4] = [2, 128, 1, 2];
@@ -91,7 +91,7 @@ fn an_encode_for_comfy_is_cropped_to_whole_patches_and_packed(
     #[case] normalise: fn(usize, f32) -> f32,
 ) {
     let model = tensors.model(None).unwrap();
-    let encoder = Encoder::load(&device(), &model, Options::new().precision(Precision::F32)).unwrap();
+    let encoder = encoder(&device(), &model, Precision::F32);
     let factor = model.spatial_factor();
     let (height, width) = (3 * factor, 5 * factor);
     let image = Image::new(Seeded::new(5).values(6 * height * width), [2, 3, height, width]).unwrap();

@@ -165,23 +165,28 @@ fn each_lane_layout_convolves_correctly(
     Case { kernel: [1, 2], ..case }.check(&sim(chip));
 }
 
-#[test]
-fn a_tile_is_written_in_place_over_its_residual_and_nowhere_else() {
-    let (device, dtype, mut seeded) = (device(), DType::F16, Seeded::new(1));
+/// Convolves onto a tile of a canvas, which is also the residual, and checks the whole canvas.
+pub fn check_in_place(device: &Device, conv: Conv<'_>, seed: u64, canvas_width: usize, left: usize) {
+    let (dtype, mut seeded) = (DType::F16, Seeded::new(seed));
     let [input, weight, canvas] =
-        [[1, 8, 7, 9], [8, 8, 3, 3], [1, 8, 11, 20]].map(|s| Array::seeded(&mut seeded, &s, dtype));
-    let filter = device.filter(&weight.upload(&device, dtype), None, FilterOptions::default()).unwrap();
-    let whole = canvas.upload_images(&device, dtype, true);
-    let tile = whole.narrow(2, 3, 7).unwrap().narrow(3, 5, 9).unwrap();
-    let conv = Conv::default().padding(1).residual(&tile).output(&tile);
-    device.conv2d(&input.upload_images(&device, dtype, true), &filter, conv).unwrap();
+        [[1, 8, 7, 9], [8, 8, 3, 3], [1, 8, 11, canvas_width]].map(|s| Array::seeded(&mut seeded, &s, dtype));
+    let filter = device.filter(&weight.upload(device, dtype), None, FilterOptions::default()).unwrap();
+    let whole = canvas.upload_images(device, dtype, true);
+    let tile = whole.narrow(2, 3, 7).unwrap().narrow(3, left, 9).unwrap();
+    let conv = conv.padding(1).residual(&tile).output(&tile);
+    device.conv2d(&input.upload_images(device, dtype, true), &filter, conv).unwrap();
 
     let product = reference::conv2d(&input, &weight, None, Geometry::SAME_3X3);
     let expected = Array::from_fn(canvas.extents(), |[n, c, y, x]| {
-        let inside = (3..10).contains(&y) && (5..14).contains(&x);
-        canvas.at([n, c, y, x]) + if inside { product.at([n, c, y - 3, x - 5]) } else { 0.0 }
+        let inside = (3..10).contains(&y) && (left..left + 9).contains(&x);
+        canvas.at([n, c, y, x]) + if inside { product.at([n, c, y - 3, x - left]) } else { 0.0 }
     });
     assert_close(&whole, &expected);
+}
+
+#[test]
+fn a_tile_is_written_in_place_over_its_residual_and_nowhere_else() {
+    check_in_place(&device(), Conv::default(), 1, 20, 5);
 }
 
 #[test]

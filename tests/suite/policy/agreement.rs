@@ -7,9 +7,9 @@ use roctane_sim::Machine;
 use rstest::rstest;
 
 use super::{OTHERS, has, radeon, ran};
-use crate::ops::conv::{Case, dense_cases, general_cases};
-use crate::ops::reference::{self, Array, Geometry, assert_close};
-use crate::support::{self, Seeded, property_config};
+use crate::ops::conv::{Case, check_in_place, dense_cases, general_cases};
+use crate::ops::reference::Geometry;
+use crate::support::{self, property_config};
 
 /// Checks a case on a machine, and returns the launches of one kernel. The builtin kernels must not have run.
 fn launches(machine: &Machine, device: Device, algorithm: ConvAlgorithm, case: &Case, kernel: &str) -> u64 {
@@ -106,21 +106,10 @@ fn a_view_is_written_over_its_residual_and_nowhere_else(
     #[values(Vendor, Im2col)] algorithm: ConvAlgorithm,
     #[values(9, 20)] canvas_width: usize,
 ) {
-    let (device, dtype, mut seeded) = (support::device(), DType::F16, Seeded::new(2));
-    if !has(&device, algorithm) {
-        return;
+    let device = support::device();
+    if has(&device, algorithm) {
+        check_in_place(&device, Conv::default().algorithm(algorithm), 2, canvas_width, 0);
     }
-    let mut array = |shape: [usize; 4]| Array::seeded(&mut seeded, &shape, dtype);
-    let (input, weight, canvas) = (array([1, 8, 7, 9]), array([8, 8, 3, 3]), array([1, 8, 11, canvas_width]));
-    let sums = reference::conv2d(&input, &weight, None, Geometry::SAME_3X3);
-    let inside = |[n, c, y, x]: [usize; 4]| if (3..10).contains(&y) && x < 9 { sums.at([n, c, y - 3, x]) } else { 0.0 };
-
-    let whole = canvas.upload_images(&device, dtype, true);
-    let view = whole.narrow(2, 3, 7).unwrap().narrow(3, 0, 9).unwrap();
-    let filter = device.filter(&weight.upload(&device, dtype), None, FilterOptions::default()).unwrap();
-    let conv = Conv::default().padding(1).residual(&view).output(&view).algorithm(algorithm);
-    device.conv2d(&input.upload_images(&device, dtype, true), &filter, conv).unwrap();
-    assert_close(&whole, &Array::from_fn(canvas.extents(), |index| canvas.at(index) + inside(index)));
 }
 
 #[rstest]

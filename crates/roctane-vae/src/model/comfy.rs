@@ -1,7 +1,7 @@
 //! An encoder's latent as ComfyUI takes it.
 
 use super::Model;
-use super::patches::{self, FLUX2_CHANNELS, PATCH};
+use super::patches::{self, FLUX2_CHANNELS};
 use super::range::SamplerRange;
 use crate::{Error, Image, Latent, Result, Scaling};
 
@@ -28,8 +28,8 @@ impl Model {
     /// The shape of the latent that [`Encoder::encode_for_comfy`](crate::Encoder::encode_for_comfy) makes of `image`, or
     /// why it cannot make one.
     pub fn comfy_shape(&self, image: &Image) -> Result<[usize; 4]> {
-        let ComfyForm { encoded: shape @ [batch, channels, height, width], packing } = self.comfy_form(image)?;
-        Ok(if packing.is_some() { [batch, PATCH * channels, height / 2, width / 2] } else { shape })
+        let ComfyForm { encoded, packing } = self.comfy_form(image)?;
+        Ok(if packing.is_some() { patches::packed_shape(encoded) } else { encoded })
     }
 
     pub(crate) fn comfy_form(&self, image: &Image) -> Result<ComfyForm> {

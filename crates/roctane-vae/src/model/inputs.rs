@@ -48,16 +48,19 @@ impl Model {
         }
     }
 
-    /// `latent`, checked and as the decoder takes it.
-    pub(crate) fn decoder_input<'a>(&self, latent: &'a Latent) -> Result<Cow<'a, Latent>> {
-        let ([_, _, height, width], (_, scalings)) = (latent.shape(), self.check_latent(latent)?);
+    /// The image's shape, and `latent` as the decoder takes it.
+    pub(crate) fn decoder_input<'a>(&self, latent: &'a Latent) -> Result<([usize; 4], Cow<'a, Latent>)> {
+        let ([_, _, height, width], (shape, scalings)) = (latent.shape(), self.check_latent(latent)?);
         let mut input = Cow::Borrowed(latent);
         if !scalings.is_empty() {
             let planes = latent.values().chunks_exact(height * width).zip(scalings.iter().cycle());
             let values = planes.flat_map(|(plane, scaling)| plane.iter().map(|&value| scaling.undo(value)));
             input = Cow::Owned(Latent::new(values.collect(), latent.shape(), LatentRange::Vae)?);
         }
-        if self.is_packed(latent.shape()) { patches::unpack(&input).map(Cow::Owned) } else { Ok(input) }
+        if self.is_packed(latent.shape()) {
+            input = Cow::Owned(patches::unpack(&input)?);
+        }
+        Ok((shape, input))
     }
 
     /// What to undo so that the decoder takes a latent in `range`: nothing, one scaling, or one for each channel.

@@ -45,14 +45,18 @@ impl BatchNorm {
     }
 }
 
+pub(super) fn packed_shape([batch, channels, height, width]: [usize; 4]) -> [usize; 4] {
+    [batch, PATCH * channels, height / 2, width / 2]
+}
+
 pub(super) fn unpacked_shape([batch, channels, height, width]: [usize; 4]) -> [usize; 4] {
     [batch, channels / PATCH, 2 * height, 2 * width]
 }
 
 /// Gives each pixel of a patch a channel, and applies that channel's scaling if there are any. The sides are even.
 pub(super) fn pack(plain: &Latent, scalings: &[Scaling]) -> Result<Latent> {
-    let [batch, channels, full_height, full_width] = plain.shape();
-    let shape @ [_, channels, height, width] = [batch, PATCH * channels, full_height / 2, full_width / 2];
+    let [_, _, full_height, full_width] = plain.shape();
+    let shape @ [_, channels, height, width] = packed_shape(plain.shape());
     let value = |index: usize| {
         let (plane, row, column) = (index / (height * width), index / width % height, index % width);
         let (row, column) = (2 * row + plane % PATCH / 2, 2 * column + plane % 2);

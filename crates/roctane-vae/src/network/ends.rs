@@ -45,10 +45,6 @@ pub(super) fn crop(images: &Tensor, [rows, columns]: Area) -> Result<Tensor> {
     Ok(images.narrow(2, rows.start, rows.len())?.narrow(3, columns.start, columns.len())?)
 }
 
-pub(super) fn channels_last(device: &Device, [n, c, h, w]: [usize; 4], dtype: DType) -> Result<Tensor> {
-    Ok(device.empty(&[n, h, w, c], dtype)?.permute(&[0, 3, 1, 2])?)
-}
-
 /// The caller's two batches. A job allocates the same whatever their strides, so one plan serves them all.
 pub(crate) enum Ends<'a> {
     Host {

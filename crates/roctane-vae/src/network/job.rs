@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use roctane::{Activation, Conv, Device, KeyValues, Moments, Norm, Tensor};
 
-use super::ends::{Port, Region, channels_last, crop};
+use super::ends::{Port, Region, crop};
 use super::pace::Pace;
 use super::parameters::Parameters;
 use super::steps::{Op, Step};
@@ -93,7 +93,7 @@ impl Job<'_, '_, '_> {
     }
 
     fn allocate(&self, kept: &Kept, channels: usize, [height, width]: [usize; 2]) -> Result<Tensor> {
-        channels_last(self.device, [kept.images.len(), channels, height, width], self.parameters.dtype)
+        Ok(self.device.empty_channels_last(&[kept.images.len(), channels, height, width], self.parameters.dtype)?)
     }
 
     fn allocate_whole(&self, kept: &Kept, value: usize) -> Result<Tensor> {

@@ -31,12 +31,8 @@ pub fn compile_kernels(arch: &str, only: &str, options: DeviceOptions) -> Result
     if programs.is_empty() {
         return Err(Error::option("part of a program's name", only, "give one such as conv, gemm or DTYPE=1"));
     }
-    compile_programs(&chip, &programs, options)
-}
-
-pub(crate) fn compile_programs(chip: &Chip, programs: &[Program], options: DeviceOptions) -> Result<Vec<CodeObject>> {
     let options = options.resolve(|name| std::env::var_os(name).filter(|_| name == "ROCTANE_CACHE_DIR"))?;
-    let builder = Builder::new(compiler(chip.vendor, &options)?, chip, options.cache_dir.as_deref());
+    let builder = Builder::new(compiler(chip.vendor, &options)?, &chip, options.cache_dir.as_deref());
     let objects = Mutex::new(Vec::new());
     let compile = |_, program: &Program| {
         let object = CodeObject { name: program.file_stem(), bytes: builder.build(program)? };

@@ -183,7 +183,7 @@ impl<T> Drop for Owned<'_, T> {
     }
 }
 
-/// Zero is success in all four libraries.
+/// Zero is success in all four libraries, and in the CUDA driver.
 ///
 /// # Safety
 /// `describe` returns null or a static C string.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::compile::Program;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The threads of a block, in every kernel that has no matrix tile.
@@ -125,18 +126,28 @@ pub(crate) fn int(op: &'static str, value: usize) -> Result<i32> {
 }
 
 /// Divides `blocks` of `flop` each into launches. All but the last fill the chip evenly.
-pub(crate) fn launches(blocks: u64, flop: u64, compute_units: u32) -> impl Iterator<Item = Range<u64>> {
+fn launches(blocks: u64, flop: u64, compute_units: u32) -> impl Iterator<Item = Range<u64>> {
     let per_unit = (FLOP_PER_UNIT / flop.max(1) / 2 * 2).max(1);
     let size = per_unit.saturating_mul(compute_units.max(1).into()).min(MAX_BLOCKS);
     (0..blocks.div_ceil(size)).map(move |index| index * size..blocks.min((index + 1) * size))
 }
 
-/// The grid of one launch from [`launches`].
-pub(crate) fn grid(blocks: &Range<u64>) -> [u32; 3] {
-    [(blocks.end - blocks.start) as u32, 1, 1]
-}
-
 impl Device {
+    /// Runs `blocks` of `flop` each, in launches of bounded length. `args` is given each launch's first block.
+    pub(crate) fn launch_blocks<A: Pod>(
+        &self,
+        program: &Program,
+        kernel: &'static str,
+        blocks: u64,
+        flop: u64,
+        threads: u32,
+        args: impl Fn(u64) -> A,
+    ) -> Result<()> {
+        launches(blocks, flop, self.chip().compute_units()).try_for_each(|range| {
+            self.launch(program, kernel, [(range.end - range.start) as u32, 1, 1], threads, &args(range.start))
+        })
+    }
+
     /// Checks that the tensors are on this device and of one type that the matrix kernels compute in, and returns that type.
     pub(crate) fn float_operands(&self, op: &'static str, first: &Tensor, others: &[&Tensor]) -> Result<DType> {
         if !FLOATS.contains(&first.dtype) {

@@ -106,7 +106,7 @@ impl Tensor {
     /// Whether it may be written with no other tensor seeing the change: nothing shares its memory, and it repeats no
     /// element.
     pub fn is_exclusive(&self) -> bool {
-        std::sync::Arc::strong_count(&self.buffer) == 1 && !self.may_repeat_elements()
+        !self.is_shared() && !self.may_repeat_elements()
     }
 
     /// The caller answers for the view lying inside the buffer.
@@ -230,6 +230,14 @@ impl Device {
             return self.empty(&model.shape, dtype);
         }
         self.empty_in_order(&model.shape, dtype, &model.axis_order())
+    }
+
+    /// A dense `[batch, channels, ..]` with the channels innermost. Its values are unspecified.
+    pub fn empty_channels_last(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        if shape.len() < 2 {
+            return self.empty(shape, dtype);
+        }
+        self.empty_in_order(shape, dtype, &[0].into_iter().chain(2..shape.len()).chain([1]).collect::<Vec<_>>())
     }
 
     /// A dense tensor whose axes lie in memory in `order`, outermost first.

@@ -120,7 +120,7 @@ impl Primitive {
         first.gpu.make(&shape, first.dtype, |device| {
             let model = first.get()?;
             let output = if shape.len() == 4 && model.strides()[1] == 1 && !model.is_contiguous() {
-                device.empty(&permuted(&shape, &[0, 2, 3, 1]), model.dtype())?.permute(&[0, 3, 1, 2])?
+                device.empty_channels_last(&shape, model.dtype())?
             } else {
                 device.empty(&shape, model.dtype())?
             };

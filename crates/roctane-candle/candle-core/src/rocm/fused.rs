@@ -82,7 +82,7 @@ pub(crate) fn cat_images(parts: &[impl AsRef<Tensor>], axis: usize, shape: &Shap
     if !parts.iter().any(layout::is_channels_last) {
         return Ok(None);
     }
-    let (whole, mut start) = (device.runtime().empty(&[n, h, w, c], parts[0].dtype())?.permute(&[0, 3, 1, 2])?, 0);
+    let (whole, mut start) = (device.runtime().empty_channels_last(&[n, c, h, w], parts[0].dtype())?, 0);
     for part in &parts {
         device.runtime().copy(part, &whole.narrow(axis, start, part.shape()[axis])?)?;
         start += part.shape()[axis];

@@ -40,7 +40,7 @@ fn unary_named(name: &str) -> Result<Unary> {
 }
 
 fn binary_named(name: &str) -> Result<Binary> {
-    Ok(match name.to_ascii_lowercase().as_str() {
+    Ok(match name {
         "add" => Binary::Add,
         "sub" => Binary::Sub,
         "mul" => Binary::Mul,

@@ -8,25 +8,21 @@ mod device;
 mod gemm;
 mod instance;
 
-use std::ffi::CStr;
-
 pub(crate) use compiler::NvidiaCompiler;
 use cudarc::driver::sys::{self, CUresult};
 pub(crate) use instance::Instance;
 
-use super::{Failure, Status};
+use super::{Status, libraries};
 
 fn check(call: &'static str, result: CUresult) -> Status {
-    if result == CUresult::CUDA_SUCCESS {
-        return Ok(());
-    }
-    let mut text = std::ptr::null();
-    // SAFETY: `text` is a valid place for the answer, which is null or a static C string.
-    let text = unsafe {
-        sys::cuGetErrorString(result, &mut text);
-        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+    let describe = |_| {
+        let mut text = std::ptr::null();
+        // SAFETY: `text` is a valid place for the answer.
+        unsafe { sys::cuGetErrorString(result, &mut text) };
+        text
     };
-    Err(Failure { call, code: result as i32, message: text.to_string_lossy().into_owned() })
+    // SAFETY: the driver's answer is null or a static C string.
+    unsafe { libraries::check(call, result as i32, describe) }
 }
 
 /// Calls CUDA, and turns its code into a [`Status`] that names the call. It must stand in an `unsafe` block.

@@ -30,6 +30,11 @@ pub(super) trait Facts {
             Im2col => Ok(self.library(Im2col).unwrap_or_else(|_| OWN_KERNELS.into())),
         }
     }
+
+    /// Whether the code that was timed is the code that is here.
+    fn is_current(&self, winner: &Winner) -> bool {
+        self.engine(winner.algorithm).is_ok_and(|engine| engine == winner.engine)
+    }
 }
 
 pub(super) const OWN_KERNELS: &str = concat!("Roctane ", env!("CARGO_PKG_VERSION"));
@@ -99,8 +104,7 @@ pub(super) fn choose(wish: Option<Wish>, problem: &Problem, facts: &impl Facts) 
 
 fn tuned(shape: &Shape, facts: &impl Facts) -> Wish {
     let winners = facts.winners(shape);
-    let current =
-        winners.iter().find(|winner| facts.engine(winner.algorithm).is_ok_and(|engine| engine == winner.engine));
+    let current = winners.iter().find(|winner| facts.is_current(winner));
     match (current, winners.first()) {
         (Some(&Winner { algorithm, solution, .. }), _) => {
             Wish { algorithm, solution, required: false, reason: "tuning found it fastest".into() }

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::OP;
 use super::problem::Shape;
 use crate::driver::Layout;
-use crate::ops::launch::{PIECE_BYTES, THREADS, grid, int, launches};
+use crate::ops::launch::{PIECE_BYTES, THREADS, int};
 use crate::ops::matrix::product::{Product, Window};
 use crate::ops::programs;
 use crate::ops::views::CHANNELS_LAST;
@@ -176,7 +176,7 @@ impl Device {
         // A block's 8 KiB of traffic takes a compute unit about as long as this much arithmetic.
         const BLOCK_FLOP: u64 = 100_000;
         let program = programs::staging(self.chip(), dtype);
-        launches(threads.div_ceil(THREADS).into(), BLOCK_FLOP, self.chip().compute_units())
-            .try_for_each(|blocks| self.launch(&program, kernel, grid(&blocks), THREADS, &args(blocks.start as u32)))
+        let blocks = threads.div_ceil(THREADS).into();
+        self.launch_blocks(&program, kernel, blocks, BLOCK_FLOP, THREADS, |block| args(block as u32))
     }
 }

@@ -70,7 +70,7 @@ impl Device {
             report(&tuned);
             winners.push((shape, winner));
         }
-        stored.store(winners, |winner| self.engine(winner.algorithm).is_ok_and(|engine| engine == winner.engine))?;
+        stored.store(winners, |winner| self.is_current(winner))?;
         Ok(file.into())
     }
 
@@ -101,8 +101,8 @@ impl Device {
             if let Some(&time) = outcome.as_ref().ok().filter(|&&time| time < best.0) {
                 best = (time, algorithm, solution);
             }
-            if !matches!(seconds.get(&algorithm), Some(&Ok(known)) if !outcome.as_ref().is_ok_and(|&time| time < known))
-            {
+            let known = seconds.get(&algorithm).and_then(|known: &Result<f64, String>| known.as_ref().ok());
+            if known.is_none_or(|known| outcome.as_ref().is_ok_and(|time| time < known)) {
                 seconds.insert(algorithm, outcome);
             }
         }

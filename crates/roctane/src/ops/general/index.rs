@@ -267,10 +267,7 @@ impl Device {
 
     fn put(&self, update: Update, destination: &Tensor, lookup: &Lookup, source: &Tensor) -> Result<()> {
         let &Lookup { op, ref table, axis, skips_greatest, ref shape, .. } = lookup;
-        self.check_owns(source)?;
-        if source.dtype != table.dtype {
-            return Err(Error::DTypeMismatch { expected: table.dtype, found: source.dtype });
-        }
+        self.operands(table, &[source])?;
         let source = source.broadcast_to(shape)?;
         destination.check_writable(op, &[&source, &lookup.indices], &[])?;
         for start in (0..if source.is_empty() { 0 } else { shape[axis] }).step_by(MAX_RUN) {

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::ops::launch::{Data, THREADS, check_axes, check_index_type, grid, int, launches};
+use crate::ops::launch::{Data, THREADS, check_axes, check_index_type, int};
 use crate::ops::programs;
 use crate::{DType, Device, Result, Tensor};
 
@@ -60,25 +60,21 @@ impl Device {
 
         let program = programs::untyped(&roctane_kernels::SORT, self.chip());
         let run = |kernel, stages, step| {
-            launches(pairs.div_ceil(1 << TILE_LOG2) as u64, TILE_FLOP, self.chip().compute_units()).try_for_each(
-                |blocks| {
-                    let args = SortArgs {
-                        input: input.data(),
-                        output: output.data(),
-                        keys: keys.address(),
-                        places: places.address(),
-                        rows: rows as u64,
-                        length: length as u64,
-                        first_block: blocks.start,
-                        padded_log2,
-                        descending: order as u32,
-                        stages,
-                        step,
-                        unused: 0,
-                    };
-                    self.launch(&program, kernel, grid(&blocks), THREADS, &args)
-                },
-            )
+            let args = |first_block| SortArgs {
+                input: input.data(),
+                output: output.data(),
+                keys: keys.address(),
+                places: places.address(),
+                rows: rows as u64,
+                length: length as u64,
+                first_block,
+                padded_log2,
+                descending: order as u32,
+                stages,
+                step,
+                unused: 0,
+            };
+            self.launch_blocks(&program, kernel, pairs.div_ceil(1 << TILE_LOG2) as u64, TILE_FLOP, THREADS, args)
         };
         run("sort_tiles", [1, padded_log2.min(TILE_LOG2)], 0)?;
         for stage in TILE_LOG2 + 1..=padded_log2 {

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::heads::Masking;
 use super::pack::{Side, chunk};
 use super::tiles::TILE_COLUMNS;
-use crate::ops::launch::{FLOP_PER_UNIT, extents, grid, int, launches};
+use crate::ops::launch::{FLOP_PER_UNIT, extents, int};
 use crate::{DType, Device, Error, Result, Tensor};
 
 #[repr(C)]
@@ -164,10 +164,9 @@ impl Device {
             let later = (end < rounds).then(weights).transpose()?;
             [args.earlier, args.later] = [&earlier, &later].map(|weights| weights.as_ref().map_or(0, Tensor::address));
             args.rounds = [int(OP, first)?, int(OP, end)?];
-            for range in launches(blocks, (end - first) as u64 * round_flop, self.chip().compute_units()) {
-                args.first_block = range.start as u32;
-                self.launch(&program, "attention", grid(&range), tiles.threads(self.chip()), &args)?;
-            }
+            let from = |block| AttentionArgs { first_block: block as u32, ..args };
+            let flop = (end - first) as u64 * round_flop;
+            self.launch_blocks(&program, "attention", blocks, flop, tiles.threads(self.chip()), from)?;
             earlier = later;
         }
         Ok(output)

@@ -67,7 +67,9 @@ impl Device {
         };
         let (mut a, b) = (stacked(&a)?.broadcast_to(&[count, m, k])?, stacked(&b)?);
         // Matrices that share their right operand fill tiles better as one tall matrix.
-        if let (1, Ok(tall)) = (b.shape[0], a.reshape(&[1, count * m, k])) {
+        if b.shape[0] == 1
+            && let Ok(tall) = a.reshape(&[1, count * m, k])
+        {
             a = tall;
         }
         if matvec::suits(&a, &b) {

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::quantized::BlockFormat;
-use crate::ops::launch::{grid, int, launches};
+use crate::ops::launch::int;
 use crate::ops::programs;
 use crate::{Device, Result, Tensor};
 
@@ -56,7 +56,7 @@ impl Device {
         let (kernel, tile_rows) = if rows == 1 { ("matvec_one", 1) } else { ("matvec_four", 4) };
         let runs = int(OP, depth)? / RUN as i32;
         let team = (runs as u32).next_power_of_two().min(self.chip().wave_size());
-        let mut args = MatvecArgs {
+        let args = MatvecArgs {
             input: input.address(),
             matrices: matrices.address(),
             choices: choices.map_or(0, Tensor::address),
@@ -75,10 +75,8 @@ impl Device {
         // Reading an element takes a compute unit about as long as 64 operations.
         let block_flop = block_teams * (64 * LINES * depth) as u64;
         let program = programs::blocks(self.chip(), input.dtype, format);
-        for range in launches(teams.div_ceil(block_teams), block_flop, self.chip().compute_units()) {
-            args.first_block = range.start as u32;
-            self.launch(&program, kernel, grid(&range), THREADS, &args)?;
-        }
+        let from = |block| MatvecArgs { first_block: block as u32, ..args };
+        self.launch_blocks(&program, kernel, teams.div_ceil(block_teams), block_flop, THREADS, from)?;
         Ok(output)
     }
 }

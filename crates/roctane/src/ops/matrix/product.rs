@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::pack::chunk;
 use super::tiles::TILE_ROWS;
 use crate::ops::general::functions::Activation;
-use crate::ops::launch::{PIECE_BYTES, grid, int, launches};
+use crate::ops::launch::{PIECE_BYTES, int};
 use crate::ops::norm::Norm;
 use crate::ops::programs::{ConvKind, Target};
 use crate::{DType, Device, Result, Tensor};
@@ -181,7 +181,7 @@ impl Device {
         let moments_shape = [images, output.shape[1] / 4, row_blocks * phases * tiles.waves_down, 4];
         let moments = (product.wants_moments && aligned).then(|| self.empty(&moments_shape, DType::F32)).transpose()?;
 
-        let mut args = ProductArgs {
+        let args = ProductArgs {
             moments: moments.as_ref().map_or(0, Tensor::address),
             column_blocks: int(op, column_blocks)?,
             row_blocks: int(op, row_blocks)?,
@@ -191,10 +191,8 @@ impl Device {
         let taps = args.kernel[0] as u64 * args.kernel[1] as u64;
         let block_flop = 2 * (tiles.block_rows() * tiles.block_columns()) as u64 * depth * taps;
         self.rehearse(|notes| notes.flop += blocks as f64 * block_flop as f64);
-        for range in launches(blocks, block_flop, self.chip().compute_units()) {
-            args.first_block = range.start as u32;
-            self.launch(&program, kernel, grid(&range), tiles.threads(self.chip()), &args)?;
-        }
+        let from = |block| ProductArgs { first_block: block as u32, ..args };
+        self.launch_blocks(&program, kernel, blocks, block_flop, tiles.threads(self.chip()), from)?;
         Ok(moments)
     }
 

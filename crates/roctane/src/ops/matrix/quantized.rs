@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::matvec::{MAX_ROWS, RUN, THREADS};
 use super::unit::MatrixUnit;
-use crate::ops::launch::{FLOATS, PIECE_BYTES, dtype_code, extents, grid, int, launches};
+use crate::ops::launch::{FLOATS, PIECE_BYTES, dtype_code, extents, int};
 use crate::ops::programs;
 use crate::size::MIB;
 use crate::{DType, Device, Error, Result, Tensor};
@@ -94,13 +94,11 @@ impl Device {
         let output = self.empty(&[&blocks.shape[..blocks.shape.len() - 1], &[depth]].concat(), dtype)?;
         let runs = output.len() / RUN;
         let (blocks, dtype) = (blocks.address(), dtype_code(dtype));
-        let mut args = ExpandArgs { blocks, output: output.address(), runs: runs as u64, dtype, first_block: 0 };
+        let args = ExpandArgs { blocks, output: output.address(), runs: runs as u64, dtype, first_block: 0 };
         let program = programs::blocks(self.chip(), DType::F32, Some(format));
         let count = int(OP, runs.div_ceil(THREADS as usize))? as u64;
-        for range in launches(count, 64 * RUN as u64 * u64::from(THREADS), self.chip().compute_units()) {
-            args.first_block = range.start as u32;
-            self.launch(&program, "expand", grid(&range), THREADS, &args)?;
-        }
+        let from = |block| ExpandArgs { first_block: block as u32, ..args };
+        self.launch_blocks(&program, "expand", count, 64 * RUN as u64 * u64::from(THREADS), THREADS, from)?;
         Ok(output)
     }
 

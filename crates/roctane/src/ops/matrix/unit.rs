@@ -47,7 +47,7 @@ pub(crate) enum MatrixUnit {
 impl MatrixUnit {
     /// Chips are named one by one: a prefix such as `gfx12` also covers parts whose lanes are laid out otherwise.
     pub fn of(chip: &Chip, dtype: DType) -> Self {
-        if dtype == DType::F32 {
+        if !matches!(dtype, DType::F16 | DType::BF16) {
             return Self::Fma;
         }
         if chip.vendor() == Vendor::Nvidia {
@@ -93,8 +93,7 @@ pub(crate) struct MatrixChecks([OnceLock<MatrixUnit>; 2]);
 impl Chip {
     /// The instructions that the architecture has for this type. [`Device::matrix_path`] gives those that work.
     pub fn matrix_path(&self, dtype: DType) -> MatrixPath {
-        let is_half = matches!(dtype, DType::F16 | DType::BF16);
-        if is_half { MatrixUnit::of(self, dtype).path() } else { MatrixPath::Fma }
+        MatrixUnit::of(self, dtype).path()
     }
 }
 
@@ -119,8 +118,8 @@ impl Device {
 
     pub(crate) fn matrix_unit(&self, dtype: DType) -> Result<MatrixUnit> {
         let unit = MatrixUnit::of(self.chip(), dtype);
-        if unit.path() == MatrixPath::Fma || !matches!(dtype, DType::F16 | DType::BF16) {
-            return Ok(if dtype == DType::F16 { unit } else { MatrixUnit::Fma });
+        if unit.path() == MatrixPath::Fma {
+            return Ok(unit);
         }
         let settled = &self.context.matrix_checks.0[usize::from(dtype == DType::BF16)];
         if let Some(unit) = settled.get() {

@@ -101,11 +101,6 @@ impl Device {
         }
     }
 
-    /// Room for `[batch, channels, ..]`, with the channels innermost.
-    pub(super) fn empty_channels_last(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        self.empty_in_order(shape, dtype, &[0].into_iter().chain(2..shape.len()).chain([1]).collect::<Vec<_>>())
-    }
-
     pub(super) fn correlate(
         &self,
         input: &Tensor,
