@@ -62,6 +62,10 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
             FLUX2_CHANNELS => "this latent is for TAEF2 alone; a .latent file would suit the full VAE and ComfyUI too",
             _ => "a tiny encoder's latent is in the sampler's range, so a full VAE needs --scaled for it",
         });
+    } else if for_comfy && shape[1] == FLUX2_CHANNELS {
+        terminal::say(
+            "ComfyUI takes only FLUX.2's packed latents, and packing needs the VAE's batch norm, which was not found",
+        );
     }
     Summary { device: &device, report, elapsed, shape, outputs: vec![args.out] }.show(args.json)
 }

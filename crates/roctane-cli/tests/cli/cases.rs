@@ -4,6 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 
 use roctane_vae::{Image, Latent, LatentRange};
+use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
 use serde_json::Value;
 
 use crate::support::relative_error;
@@ -87,4 +89,20 @@ fn a_tiny_autoencoder_is_told_a_comfy_latents_family_and_says_its_own_range() {
     folder.roctane("decode --model @tiny --dtype f32 --latent @comfy.latent --scaling sdxl --out out.png").succeeds();
     let encode = "encode --model @tiny --dtype f32 --image @encode-tiny.image.safetensors --out z.npy";
     assert!(folder.roctane(encode).succeeds().err.contains("a full VAE needs --scaled"));
+}
+
+#[test]
+fn a_flux2_latent_that_cannot_be_packed_comes_with_a_warning() {
+    let (folder, bytes) = (Folder::new(), fs::read(data("flux-encoder/diffusion_pytorch_model.safetensors")).unwrap());
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    // Twice FLUX.1's channels, and no batch norm.
+    let copies = |name: &str| if name.starts_with("encoder.conv_out") { 2 } else { 1 };
+    let values: Vec<_> = tensors.iter().map(|(name, view)| view.data().repeat(copies(name))).collect();
+    let widened = tensors.iter().zip(&values).map(|((name, view), values)| {
+        let shape = [&[view.shape()[0] * copies(name)], &view.shape()[1..]].concat();
+        (name, TensorView::new(view.dtype(), shape, values).unwrap())
+    });
+    safetensors::serialize_to_file(widened, None, &folder.path("vae.safetensors")).unwrap();
+    let encode = "encode --model vae.safetensors --image @encode-flux.image.safetensors --dtype f32 --out z.latent";
+    assert!(folder.roctane(encode).succeeds().err.contains("ComfyUI takes only FLUX.2's packed latents"));
 }
