@@ -7,7 +7,8 @@ trap 'rm -rf "$scratch" "${CARGO_HOME:-$HOME/.cargo}"/git/{db,checkouts}/"${repo
 
 # A repository of its own holds what is not yet committed, and needs no history.
 git init --quiet "$repository"
-git ls-files -z --cached --others --exclude-standard | xargs -0 cp --parents -t "$repository"
+comm -z -23 <(git ls-files -z --cached --others --exclude-standard | sort -z) <(git ls-files -z --deleted | sort -z) |
+    xargs -0 cp --parents -t "$repository"
 git -C "$repository" add --all
 git -C "$repository" -c user.name=test -c user.email=test@example.invalid commit --quiet --message "The working tree"
 
