@@ -44,6 +44,7 @@ mod compile;
 mod context;
 mod decision;
 mod device;
+mod dims;
 mod driver;
 mod dtype;
 mod error;

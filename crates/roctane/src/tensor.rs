@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::context::Buffer;
+use crate::dims::Dims;
 use crate::{DType, Error, Result};
 
 /// The most elements of a view, whether it repeats them or has an empty axis. No device holds as many, and with these
@@ -18,15 +19,15 @@ pub struct Tensor {
     pub(crate) buffer: Arc<Buffer>,
     /// In elements, like the strides.
     pub(crate) offset: usize,
-    pub(crate) shape: Vec<usize>,
-    pub(crate) strides: Vec<usize>,
+    pub(crate) shape: Dims,
+    pub(crate) strides: Dims,
     pub(crate) dtype: DType,
 }
 
 impl Tensor {
     /// A row-major tensor at the start of `buffer`, which must hold [`byte_len`] of the shape.
     pub(crate) fn from_buffer(buffer: Arc<Buffer>, shape: &[usize], dtype: DType) -> Self {
-        Self { buffer, offset: 0, shape: shape.to_vec(), strides: contiguous_strides(shape), dtype }
+        Self { buffer, offset: 0, shape: shape.into(), strides: contiguous_strides(shape), dtype }
     }
 
     /// The extent of each axis.
@@ -95,8 +96,8 @@ pub(crate) fn view_byte_len(shape: &[usize], dtype: DType) -> Result<usize> {
     Ok(bytes)
 }
 
-pub(crate) fn contiguous_strides(shape: &[usize]) -> Vec<usize> {
-    let mut strides = vec![1; shape.len()];
+pub(crate) fn contiguous_strides(shape: &[usize]) -> Dims {
+    let mut strides = Dims::filled(1, shape.len());
     for axis in (1..shape.len()).rev() {
         strides[axis - 1] = strides[axis] * shape[axis].max(1);
     }

@@ -1,8 +1,9 @@
 //! The kernels that one device has loaded.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
+
+use rustc_hash::FxHashMap;
 
 use super::Program;
 use super::builder::Builder;
@@ -20,7 +21,7 @@ pub(crate) struct Kernels {
     /// Made at the first launch, so that a program that only moves data needs no compiler.
     builder: OnceLock<Arc<Builder>>,
     /// A program's lock is held while it compiles, so it compiles once and holds up no other.
-    programs: Mutex<HashMap<Program, Arc<Mutex<Option<Loaded>>>>>,
+    programs: Mutex<FxHashMap<Program, Arc<Mutex<Option<Loaded>>>>>,
 }
 
 struct Loaded {

@@ -2,12 +2,15 @@
 //!
 //! Being tensors, they take the eager ops' own views and checks. None may reach a kernel.
 
+use smallvec::SmallVec;
+
+use crate::dims::Dims;
 use crate::tensor::contiguous_strides;
 use crate::{DType, Tensor};
 
 /// A row-major form on the device of `model`, which is a form.
 pub(super) fn row_major(model: &Tensor, shape: &[usize], dtype: DType) -> Tensor {
-    Tensor { offset: 0, dtype, ..model.view(shape.to_vec(), contiguous_strides(shape)) }
+    Tensor { offset: 0, dtype, ..model.view(shape.into(), contiguous_strides(shape)) }
 }
 
 /// A dense form whose axes lie in `order`, outermost first.
@@ -27,7 +30,7 @@ pub(super) fn same(a: &Tensor, b: &Tensor) -> bool {
 }
 
 /// The order of the axes in which `tensor` is row-major, if it has no gaps and no repeats.
-pub(super) fn dense_order(tensor: &Tensor) -> Option<Vec<usize>> {
+pub(super) fn dense_order(tensor: &Tensor) -> Option<Dims> {
     let order = tensor.axis_order();
     tensor.permute(&order).is_ok_and(|sorted| sorted.is_contiguous()).then_some(order)
 }
@@ -56,7 +59,7 @@ pub(super) fn compose(base: &Tensor, layout: &Tensor) -> Option<Tensor> {
     if layout.shape == base.shape && layout.is_contiguous() {
         return Some(base.clone());
     }
-    let (mut axes, mut places) = (Vec::<Axis>::with_capacity(base.shape.len()), 1);
+    let (mut axes, mut places) = (SmallVec::<[Axis; 5]>::new(), 1);
     for (&extent, &stride) in base.shape.iter().zip(&base.strides).rev().filter(|axis| *axis.0 > 1) {
         match axes.last_mut() {
             Some(inner) if inner.stride * inner.extent == stride => inner.extent *= extent,
@@ -70,8 +73,8 @@ pub(super) fn compose(base: &Tensor, layout: &Tensor) -> Option<Tensor> {
         offset += axis.reach * axis.stride;
     }
     // Each dimension must move along one axis alone, and together they must never carry over into the next.
-    let mut strides = vec![0; layout.shape.len()];
-    for ((&extent, &step), stride) in layout.shape.iter().zip(&layout.strides).zip(&mut strides) {
+    let mut strides = Dims::filled(0, layout.shape.len());
+    for ((&extent, &step), stride) in layout.shape.iter().zip(&layout.strides).zip(strides.iter_mut()) {
         if extent > 1 && step > 0 {
             let axis = axes.iter_mut().rfind(|axis| step % axis.places == 0)?;
             axis.reach += step / axis.places * (extent - 1);

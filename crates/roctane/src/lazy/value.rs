@@ -8,6 +8,7 @@ use super::Pointwise;
 use super::form::{self, compose};
 use super::node::{Contents, Node};
 use super::op::{Arg, Op};
+use crate::dims::Dims;
 use crate::{DType, Result, Tensor};
 
 /// Some of a node's elements.
@@ -96,7 +97,7 @@ impl View {
     }
 
     /// The order in which its axes are expected to lie in memory, unless it repeats elements or no strides say.
-    pub fn order(&self) -> Option<Vec<usize>> {
+    pub fn order(&self) -> Option<Dims> {
         let lying = compose(&self.node.form, &self.form).filter(|lying| !lying.is_broadcast())?;
         Some(if lying.is_contiguous() { (0..lying.shape.len()).collect() } else { lying.axis_order() })
     }

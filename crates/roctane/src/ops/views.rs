@@ -1,5 +1,6 @@
 //! Views: other shapes and strides over the same memory. None launches anything.
 
+use crate::dims::Dims;
 use crate::tensor::{byte_len, contiguous_strides, view_byte_len};
 use crate::{DType, Device, Error, Result, Tensor};
 
@@ -39,7 +40,7 @@ impl Tensor {
             return Err(refuse("the number of elements differs"));
         }
         let strides = if self.is_empty() { Some(contiguous_strides(shape)) } else { self.restride(shape) };
-        Ok(self.view(shape.to_vec(), strides.ok_or_else(|| refuse("its layout needs a contiguous copy first"))?))
+        Ok(self.view(shape.into(), strides.ok_or_else(|| refuse("its layout needs a contiguous copy first"))?))
     }
 
     /// Repeats axes of extent 1, and adds leading axes, to reach `shape`.
@@ -47,7 +48,7 @@ impl Tensor {
         let refuse = || Error::invalid("broadcast", format!("{:?} does not broadcast to {shape:?}", self.shape));
         view_byte_len(shape, self.dtype)?;
         let added = shape.len().checked_sub(self.shape.len()).ok_or_else(refuse)?;
-        let mut strides = vec![0; shape.len()];
+        let mut strides = Dims::filled(0, shape.len());
         for (axis, (&extent, &stride)) in self.shape.iter().zip(&self.strides).enumerate() {
             if extent == shape[added + axis] {
                 strides[added + axis] = stride;
@@ -55,7 +56,7 @@ impl Tensor {
                 return Err(refuse());
             }
         }
-        Ok(self.view(shape.to_vec(), strides))
+        Ok(self.view(shape.into(), strides))
     }
 
     /// Any view of the memory that this tensor spans, `offset` elements from its first. It may repeat elements, but
@@ -71,11 +72,11 @@ impl Tensor {
             return Err(Error::invalid("strided", problem));
         }
         if empty {
-            return Ok(self.view(shape.to_vec(), contiguous_strides(shape)));
+            return Ok(self.view(shape.into(), contiguous_strides(shape)));
         }
         // The stride of an axis of one entry is never used, but must not overflow what it is multiplied by.
         let strides = strides.iter().map(|&stride| stride.min(span)).collect();
-        Ok(Self { offset: self.offset + offset, ..self.view(shape.to_vec(), strides) })
+        Ok(Self { offset: self.offset + offset, ..self.view(shape.into(), strides) })
     }
 
     /// The same bytes as elements of another type.
@@ -110,15 +111,15 @@ impl Tensor {
     }
 
     /// The caller answers for the view lying inside the buffer.
-    pub(crate) fn view(&self, shape: Vec<usize>, strides: Vec<usize>) -> Self {
+    pub(crate) fn view(&self, shape: Dims, strides: Dims) -> Self {
         Self { buffer: self.buffer.clone(), offset: self.offset, shape, strides, dtype: self.dtype }
     }
 
     /// Deals the new axes, innermost first, out of runs of old axes that are evenly spaced.
-    fn restride(&self, shape: &[usize]) -> Option<Vec<usize>> {
+    fn restride(&self, shape: &[usize]) -> Option<Dims> {
         let mut old = self.shape.iter().zip(&self.strides).rev().filter(|(extent, _)| **extent != 1);
         let (mut left, mut step) = (1, 1);
-        let mut strides = vec![0; shape.len()];
+        let mut strides = Dims::filled(0, shape.len());
         for (axis, &extent) in shape.iter().enumerate().rev() {
             while left % extent != 0 {
                 let (&outer, &stride) = old.next()?;
@@ -136,8 +137,8 @@ impl Tensor {
     }
 
     /// The axes from the outermost in memory to the innermost. A broadcast tensor counts as row-major.
-    pub(crate) fn axis_order(&self) -> Vec<usize> {
-        let mut axes: Vec<usize> = (0..self.shape.len()).collect();
+    pub(crate) fn axis_order(&self) -> Dims {
+        let mut axes: Dims = (0..self.shape.len()).collect();
         if !self.is_broadcast() {
             axes.sort_by_key(|&axis| std::cmp::Reverse((self.strides[axis], self.shape[axis] != 1)));
         }
@@ -200,17 +201,15 @@ impl Tensor {
 }
 
 /// The shape that all of `shapes` broadcast to.
-pub(crate) fn broadcast_shape<'a>(
-    op: &'static str,
-    shapes: impl IntoIterator<Item = &'a [usize]>,
-) -> Result<Vec<usize>> {
-    let mut all: Vec<usize> = Vec::new();
+pub(crate) fn broadcast_shape<'a>(op: &'static str, shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Dims> {
+    let mut all = Dims::default();
     for shape in shapes {
         let clashes = all.iter().rev().zip(shape.iter().rev()).any(|(&a, &b)| a != b && a != 1 && b != 1);
         if clashes {
             return Err(Error::invalid(op, format!("{all:?} and {shape:?} do not broadcast together")));
         }
-        all.splice(..0, shape[..shape.len().saturating_sub(all.len())].iter().copied());
+        let added = shape.len().saturating_sub(all.len());
+        all.insert_from_slice(0, &shape[..added]);
         for (extent, &other) in all.iter_mut().rev().zip(shape.iter().rev()).filter(|(extent, _)| **extent == 1) {
             *extent = other;
         }

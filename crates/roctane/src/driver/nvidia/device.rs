@@ -1,11 +1,11 @@
 //! [`Driver`] over the CUDA driver. It has no managed memory and no peer copies, which prove nothing about a kernel.
 
-use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::{NonNull, null_mut, with_exposed_provenance_mut, without_provenance_mut};
 use std::sync::Mutex;
 
 use cudarc::driver::sys::{self, CUdevice, CUevent_flags, CUfunction_attribute, CUresult, CUstream_flags};
+use rustc_hash::FxHashMap;
 
 use super::{NvidiaCompiler, cuda};
 use crate::driver::{Blas, Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status};
@@ -21,7 +21,7 @@ pub(super) struct NvidiaDevice {
     /// The primary context, which the process's other CUDA libraries share.
     context: Handle,
     /// The LDS that each kernel is given at launch, by its address. See `LDS_SIZE` in `panel.h`.
-    lds_bytes: Mutex<HashMap<usize, u32>>,
+    lds_bytes: Mutex<FxHashMap<usize, u32>>,
 }
 
 impl NvidiaDevice {

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::sort::Order;
 use super::walk::{MAX_STEPS, Walk, WalkArgs};
 use crate::compile::Program;
+use crate::dims::Dims;
 use crate::ops::launch::{Class, Data, check_axes};
 use crate::ops::programs;
 use crate::{DType, Device, Error, Result, Tensor};
@@ -114,7 +115,7 @@ struct Lookup {
     indices: Tensor,
     skips_greatest: bool,
     /// That of what is picked.
-    shape: Vec<usize>,
+    shape: Dims,
     /// What divides every offset that an index can stand for.
     grains: Vec<usize>,
 }
@@ -223,19 +224,12 @@ impl Device {
         }
         let span = 1 + (0..depth).map(|axis| table.shape[axis].saturating_sub(1) * table.strides[axis]).sum::<usize>();
         let slice = &table.shape[depth..];
-        let by_offset = table.view([&[span], slice].concat(), [&[1], &table.strides[depth..]].concat());
+        let by_offset = table.view([&[span], slice].concat().into(), [&[1], &table.strides[depth..]].concat().into());
         let lookup = self.entries(op, &by_offset, 0, Indices::with_gaps(&offsets.reshape(&[offsets.len()])?))?;
         Ok((Lookup { grains: table.strides[..depth].to_vec(), ..lookup }, [batch, slice].concat()))
     }
 
-    fn lookup(
-        &self,
-        op: &'static str,
-        table: &Tensor,
-        axis: usize,
-        indices: Indices,
-        shape: Vec<usize>,
-    ) -> Result<Lookup> {
+    fn lookup(&self, op: &'static str, table: &Tensor, axis: usize, indices: Indices, shape: Dims) -> Result<Lookup> {
         self.check_indexing(op, table, indices)?;
         let (Indices { tensor, skips_greatest }, grains) = (indices, vec![table.strides[axis]]);
         Ok(Lookup { op, table: table.clone(), axis, indices: tensor.clone(), skips_greatest, shape, grains })

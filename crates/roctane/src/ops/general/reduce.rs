@@ -146,7 +146,8 @@ impl Device {
     fn carries(&self, fold: Fold, tensor: &Tensor, axis: usize, part_length: usize) -> Result<Tensor> {
         let parts = (tensor.shape[axis] - 1) / part_length;
         let mut split = tensor.clone();
-        split.shape.splice(axis..=axis, [parts, part_length]);
+        split.shape[axis] = part_length;
+        split.shape.insert(axis, parts);
         split.strides.insert(axis, part_length * tensor.strides[axis]);
         let (mut totals, _) = self.reduced("cumulative", fold, &split, &[axis + 1], tensor.dtype.arithmetic())?;
         self.reduce_into(fold, Goal::Value(1), &split, &[axis + 1], &totals)?;
@@ -219,7 +220,9 @@ impl Device {
         // Parts lie one whole output after another, along a new first axis.
         let of_parts = |dtype| {
             let shape = [&[parts], output.shape()].concat();
-            Ok::<_, Error>(self.empty(&shape, dtype)?.view(shape, [&[output.len()], output.strides()].concat()))
+            Ok::<_, Error>(
+                self.empty(&shape, dtype)?.view(shape.into(), [&[output.len()], output.strides()].concat().into()),
+            )
         };
         let (values, places) = match (parts, finds) {
             (1, false) => (Some(output.clone()), None),

@@ -1,6 +1,7 @@
 //! Walks: how the general kernels step through several tensors together. `walk.h` is the kernels' side.
 
 use bytemuck::{Pod, Zeroable};
+use smallvec::SmallVec;
 
 use crate::compile::Program;
 use crate::ops::launch::{PIECE_BYTES, THREADS};
@@ -24,7 +25,7 @@ pub(crate) struct Axis<const K: usize> {
 /// The fewest axes that visit `K` operands together, innermost first. There is always at least one.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Walk<const K: usize> {
-    pub axes: Vec<Axis<K>>,
+    pub axes: SmallVec<[Axis<K>; 4]>,
     pub starts: [isize; K],
 }
 
@@ -58,7 +59,7 @@ impl Tensor {
 impl<const K: usize> Walk<K> {
     /// Merges axes, which come innermost first.
     pub fn new(all: impl IntoIterator<Item = Axis<K>>) -> Self {
-        let mut axes: Vec<Axis<K>> = Vec::with_capacity(4);
+        let mut axes = SmallVec::<[Axis<K>; 4]>::new();
         for axis in all.into_iter().filter(|axis| axis.size != 1) {
             match axes.last_mut() {
                 Some(inner) if inner.strides.map(|stride| stride.wrapping_mul(inner.size as isize)) == axis.strides => {

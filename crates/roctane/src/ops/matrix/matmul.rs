@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::dense::Dense;
 use super::ending::Ending;
+use crate::dims::Dims;
 use crate::memory::Doubts;
 use crate::ops::general::walk::{Axis, Walk, WalkArgs};
 use crate::ops::launch::{Class, Data, FLOATS, MAX_DEPTH, THREADS, int};
@@ -71,7 +72,7 @@ impl Device {
     }
 
     /// The shape of the product, if the operands and the ending go together.
-    pub(crate) fn check_matmul(&self, a: &Tensor, b: &Tensor, ending: &Ending) -> Result<Vec<usize>> {
+    pub(crate) fn check_matmul(&self, a: &Tensor, b: &Tensor, ending: &Ending) -> Result<Dims> {
         self.operands(a, &[b])?;
         let unfit = || Error::invalid(OP, format!("{:?} and {:?} do not multiply", a.shape, b.shape));
         let (a_batch, &[m, k]) = a.shape.split_last_chunk().ok_or_else(unfit)?;

@@ -174,7 +174,7 @@ impl Device {
         let output = self.empty(&[1, m, n], a.dtype)?;
         // A matrix is an image with one row: its rows are the pixels, and its columns the channels.
         let as_image =
-            |t: &Tensor| t.view(vec![1, t.shape[2], 1, m], vec![t.strides[0], t.strides[2], 0, t.strides[1]]);
+            |t: &Tensor| t.view([1, t.shape[2], 1, m].into(), [t.strides[0], t.strides[2], 0, t.strides[1]].into());
         self.product(&Product {
             op: "matmul",
             target,

@@ -202,7 +202,8 @@ impl Device {
         for (axis, sweep) in (2..).zip(sweeps) {
             view.shape[axis] = sweep.outputs;
             view.shape.push(sweep.taps);
-            view.strides.push(view.strides[axis] * sweep.dilation);
+            let step = view.strides[axis];
+            view.strides.push(step * sweep.dilation);
             view.strides[axis] *= sweep.stride;
         }
         Ok(view)
