@@ -77,7 +77,7 @@ pub use ops::{
     Activation, Conv, ConvAlgorithm, ConvPolicy, ConvUse, Filter, FilterOptions, MatrixPath, Moments, Norm, Tuned,
 };
 pub use ops::{Binary, Fold, Indices, Interpolation, Order, Pool, Resize, Slide, Unary, Update};
-pub use ops::{BlockFormat, KernelArgs, KernelSource, Pairing, Scores};
+pub use ops::{BlockFormat, KernelArgs, KernelSource, Pairing, Quantized, Scores};
 pub use ops::{DeformGradients, Deformation};
 pub use ops::{Ending, KeyValues};
 pub use ops::{MatmulPolicy, MatmulUse, TunedMatmul};

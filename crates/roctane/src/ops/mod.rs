@@ -42,7 +42,7 @@ pub use matrix::ending::Ending;
 pub use matrix::heads::Scores;
 pub use matrix::policy::{MatmulPolicy, MatmulUse, TunedMatmul};
 pub(crate) use matrix::policy::{PlannedProduct, Products};
-pub use matrix::quantized::BlockFormat;
+pub use matrix::quantized::{BlockFormat, Quantized};
 pub(crate) use matrix::unit::MatrixChecks;
 pub use matrix::unit::MatrixPath;
 pub use norm::{Moments, Norm};

@@ -1,9 +1,12 @@
 //! Weights in GGUF's block formats. They are u8 tensors whose last axis holds a line's blocks, as the file has them.
 
+mod layer;
+mod weights;
+
 use bytemuck::{Pod, Zeroable};
+pub use weights::Quantized;
 
 use super::matvec::{MAX_ROWS, RUN, THREADS};
-use super::unit::MatrixUnit;
 use crate::ops::launch::{FLOATS, PIECE_BYTES, dtype_code, extents, int};
 use crate::ops::programs;
 use crate::size::MIB;
@@ -71,6 +74,14 @@ impl BlockFormat {
             Self::Q8K => 292,
         }
     }
+
+    /// The values in a line of `blocks`, if those are whole.
+    pub(super) fn depth(self, op: &'static str, blocks: &Tensor) -> Result<usize> {
+        let size = self.bytes();
+        let bytes = blocks.shape.last().filter(|&bytes| blocks.dtype == DType::U8 && bytes % size == 0);
+        let problem = || format!("{self:?} needs a u8 tensor whose last axis is a multiple of {size}, not {blocks:?}");
+        Ok(bytes.ok_or_else(|| Error::invalid(op, problem()))? / size * self.values())
+    }
 }
 
 #[repr(C)]
@@ -121,9 +132,7 @@ impl Device {
                 self.matvec(&batched(&self.cast(input, DType::F32)?)?, &batched(&blocks)?, Some(format), None)?;
             return self.cast(&product.reshape(&[rows, lines])?, input.dtype);
         }
-        // Unlike f16, bf16 cannot overflow, and it is as precise as the 8 bits that other runtimes round rows to.
-        let narrows = input.dtype == DType::F32 && self.matrix_unit(DType::BF16)? != MatrixUnit::Fma;
-        let left = self.cast(input, if narrows { DType::BF16 } else { input.dtype })?;
+        let left = self.cast(input, self.quantized_rows_type(input.dtype, rows)?)?;
         let part = |start, len| {
             let expanded = self.dequantize(&blocks.narrow(0, start, len)?, format, left.dtype)?;
             self.matmul(&left, &expanded.permute(&[1, 0])?)
@@ -179,15 +188,10 @@ impl Device {
     /// The blocks, dense and aligned, and the values in a line of them.
     fn whole_blocks(&self, op: &'static str, blocks: &Tensor, format: BlockFormat) -> Result<(Tensor, usize)> {
         self.check_owns(blocks)?;
-        let size = format.bytes();
-        let Some(bytes) = blocks.shape.last().filter(|&bytes| blocks.dtype == DType::U8 && bytes % size == 0) else {
-            let problem =
-                format!("{format:?} needs a u8 tensor whose last axis is a multiple of {size}, not {blocks:?}");
-            return Err(Error::invalid(op, problem));
-        };
+        let (size, depth) = (format.bytes(), format.depth(op, blocks)?);
         let alignment = PIECE_BYTES.min(1 << size.trailing_zeros());
         let usable = blocks.is_contiguous() && blocks.address().is_multiple_of(alignment as u64);
-        Ok((if usable { blocks.clone() } else { self.fresh_copy(blocks)? }, bytes / size * format.values()))
+        Ok((if usable { blocks.clone() } else { self.fresh_copy(blocks)? }, depth))
     }
 }
 
