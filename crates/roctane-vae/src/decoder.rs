@@ -51,9 +51,24 @@ impl Decoder {
     /// The image is row-major and has the latent's type. It is finished, and known to be finite, when this returns.
     /// Like any tensor, it counts against the device's budget.
     pub fn decode_tensor(&self, latent: &Tensor, range: LatentRange) -> Result<(Tensor, Report)> {
+        self.on_device(latent, range, None)
+    }
+
+    /// As [`decode_tensor`](Self::decode_tensor), with the `progress` of
+    /// [`decode_with_progress`](Self::decode_with_progress).
+    pub fn decode_tensor_with_progress(
+        &self,
+        latent: &Tensor,
+        range: LatentRange,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<(Tensor, Report)> {
+        self.on_device(latent, range, Some(&mut progress))
+    }
+
+    fn on_device(&self, latent: &Tensor, range: LatentRange, progress: Option<Callback>) -> Result<(Tensor, Report)> {
         let shape = tensor_shape("latent", latent)?;
         let shapes = [shape, self.model.decoded_shape_of(shape)?];
-        self.engine.run_on_device(("latent", latent), self.model.scalings(range)?, shapes)
+        self.engine.run_on_device(("latent", latent), self.model.scalings(range)?, shapes, progress)
     }
 
     /// What [`decode`](Self::decode) would report for a latent of `shape`, or [`Error::NoRoom`](crate::Error::NoRoom).

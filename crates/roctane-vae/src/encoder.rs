@@ -66,10 +66,25 @@ impl Encoder {
     /// As [`encode`](Self::encode), for an NCHW tensor from -1 to 1 of any float type and strides, with no copy through
     /// the host. The latent is row-major and has the image's type.
     pub fn encode_tensor(&self, image: &Tensor) -> Result<(Tensor, Report)> {
+        self.on_device(image, None)
+    }
+
+    /// As [`encode_tensor`](Self::encode_tensor), with the `progress` of
+    /// [`encode_with_progress`](Self::encode_with_progress).
+    pub fn encode_tensor_with_progress(
+        &self,
+        image: &Tensor,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<(Tensor, Report)> {
+        self.on_device(image, Some(&mut progress))
+    }
+
+    fn on_device(&self, image: &Tensor, progress: Option<Callback>) -> Result<(Tensor, Report)> {
         let given = tensor_shape("image", image)?;
         let shapes @ [kept, _] = self.shapes(given, self.model.encoded_shape_of(given)?)?;
         let crop = |image: &Tensor, axis: usize| image.narrow(axis, (given[axis] - kept[axis]) / 2, kept[axis]);
-        let (latent, report) = self.engine.run_on_device(("image", &crop(&crop(image, 2)?, 3)?), &[], shapes)?;
+        let (latent, report) =
+            self.engine.run_on_device(("image", &crop(&crop(image, 2)?, 3)?), &[], shapes, progress)?;
         match self.model.encoder_scaling().map(Scaling::inverse) {
             Some((factor, term)) => Ok((self.device.affine(&latent, factor, term)?, report)),
             None => Ok((latent, report)),

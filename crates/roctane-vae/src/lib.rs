@@ -37,7 +37,7 @@ pub use self::encoder::Encoder;
 pub use self::error::{Error, Result};
 pub use self::formats::output::discard_unfinished_files;
 pub use self::image::Image;
-pub use self::latent::{Latent, LatentRange};
+pub use self::latent::{Latent, LatentRange, VideoLatent};
 pub use self::model::Model;
 pub use self::options::{Options, Padding, Precision, Progress};
 pub use self::report::{AlgorithmUse, Report};

@@ -64,8 +64,8 @@ fn an_axis_of_one_frame_is_dropped() {
 }
 
 #[rstest]
-#[case(&[1, 1, 16, 2, 2], "video VAEs are not supported")]
-#[case(&[1, 16, 5, 2, 2], "video VAEs are not supported")]
+#[case(&[1, 1, 16, 2, 2], "16 frames, which needs a video VAE")]
+#[case(&[1, 16, 5, 2, 2], "5 frames, which needs a video VAE")]
 #[case(&[4, 4], "[4, 4]")]
 #[case(&[1, 4, 0, 4], "empty")]
 fn a_shape_that_is_no_batch_of_images_is_refused(#[case] shape: &[usize], #[case] cause: &str) {

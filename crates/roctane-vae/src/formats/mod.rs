@@ -35,8 +35,12 @@ pub(crate) fn value_count(shape: &[usize]) -> std::result::Result<usize, String>
         .ok_or_else(|| format!("the shape {shape:?} is past the limit of {MAX_VALUES} values"))
 }
 
-/// Checks that `values` fill the NCHW `shape` and are all finite. `what` names them in the message.
-pub(crate) fn check_values(what: &str, shape: [usize; 4], values: &[f32]) -> std::result::Result<(), String> {
+/// Checks that `values` fill `shape` and are all finite. `what` names them in the message.
+pub(crate) fn check_values<const N: usize>(
+    what: &str,
+    shape: [usize; N],
+    values: &[f32],
+) -> std::result::Result<(), String> {
     let count = value_count(&shape)?;
     if count == 0 {
         return Err(format!("the {what} is empty: its shape is {shape:?}"));
@@ -45,8 +49,7 @@ pub(crate) fn check_values(what: &str, shape: [usize; 4], values: &[f32]) -> std
         return Err(format!("the {what} has {} values, but its shape {shape:?} needs {count}", values.len()));
     }
     let Some(at) = values.iter().position(|value| !value.is_finite()) else { return Ok(()) };
-    let [_, channels, height, width] = shape;
-    let place = [at / (channels * height * width), at / (height * width) % channels, at / width % height, at % width];
+    let place: [_; N] = std::array::from_fn(|axis| at / shape[axis + 1..].iter().product::<usize>() % shape[axis]);
     let bad = values.iter().filter(|value| !value.is_finite()).count();
     Err(format!(
         "the {what} holds {} at {place:?} ({bad} of {count} values are not finite); \
@@ -59,9 +62,21 @@ pub(crate) fn check_values(what: &str, shape: [usize; 4], values: &[f32]) -> std
 pub(crate) fn nchw(what: &str, shape: &[usize]) -> std::result::Result<[usize; 4], String> {
     match *shape {
         [channels, height, width] => Ok([1, channels, height, width]),
-        [batch, channels, height, width] => Ok([batch, channels, height, width]),
-        [_, _, _, _, _] => Err(format!("the {what} has the shape {shape:?} of a video; video VAEs are not supported")),
+        [batch, channels, height, width] | [batch, channels, 1, height, width] => Ok([batch, channels, height, width]),
+        [_, _, frames, _, _] => {
+            Err(format!("the {what} has the shape {shape:?} of a video of {frames} frames, which needs a video VAE"))
+        }
         _ => Err(format!("the {what} has the shape {shape:?}, but needs (batch,) channels, height and width")),
+    }
+}
+
+/// Gives `shape` the axes of a batch of clips. With three or four, it is of stills.
+pub(crate) fn ncthw(what: &str, shape: &[usize]) -> std::result::Result<[usize; 5], String> {
+    match *shape {
+        [channels, height, width] => Ok([1, channels, 1, height, width]),
+        [batch, channels, height, width] => Ok([batch, channels, 1, height, width]),
+        [batch, channels, frames, height, width] => Ok([batch, channels, frames, height, width]),
+        _ => Err(format!("the {what} has the shape {shape:?}, but needs batch, channels, frames, height and width")),
     }
 }
 

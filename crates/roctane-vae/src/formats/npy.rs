@@ -119,8 +119,10 @@ fn to_row_major(values: &[f32], shape: &[usize]) -> Result<Vec<f32>, String> {
     host::collect(values.len(), (0..values.len()).map(|index| values[column_major(index)]))
 }
 
-pub(crate) fn write(stream: &mut dyn Write, [n, c, h, w]: [usize; 4], values: &[f32]) -> io::Result<()> {
-    let header = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({n}, {c}, {h}, {w}), }}");
+/// `shape` has at least two axes.
+pub(crate) fn write(stream: &mut dyn Write, shape: &[usize], values: &[f32]) -> io::Result<()> {
+    let shape = shape.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+    let header = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({shape}), }}");
     // The data starts at a multiple of 64 bytes, after the magic, the version, the length, the header and a newline.
     let before = MAGIC.len() + 4;
     let width = (before + header.len() + 1).next_multiple_of(64) - before - 1;

@@ -123,8 +123,12 @@ impl Engine {
         input: (&str, &Tensor),
         scalings: &[Scaling],
         shapes: [[usize; 4]; 2],
+        mut progress: Option<Callback>,
     ) -> Result<(Tensor, Report)> {
-        turns::take(&self.device, |_| self.run_to_tensor(input, scalings, shapes))
+        turns::take(&self.device, |turn| {
+            let mut callback = progress.as_mut().map(|progress| |step| turn.call_back(|| progress(step)));
+            self.run_to_tensor(input, scalings, shapes, callback.as_mut().map(|callback| callback as Callback))
+        })
     }
 
     fn run_to_tensor(
@@ -132,6 +136,7 @@ impl Engine {
         (what, input): (&str, &Tensor),
         scalings: &[Scaling],
         shapes: [[usize; 4]; 2],
+        progress: Option<Callback>,
     ) -> Result<(Tensor, Report)> {
         let output = match self.device.empty(&shapes[1], input.dtype()) {
             Err(roctane::Error::OutOfMemory { needed, available, limit, .. }) => {
@@ -142,7 +147,7 @@ impl Engine {
             }
             output => output?,
         };
-        match self.run(&mut Ends::Device { input, scalings, output: Some(&output) }, shapes, None) {
+        match self.run(&mut Ends::Device { input, scalings, output: Some(&output) }, shapes, progress) {
             Err(Error::Overflow { .. }) if !self.is_finite(input)? => Err(Error::Input(format!(
                 "the {what} holds NaN or infinity; whatever made it failed, often by overflowing f16"
             ))),
