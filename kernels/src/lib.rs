@@ -102,5 +102,7 @@ pub static STAGING: Source = source!("staging.hip");
 pub static ROTARY: Source = source!("rotary.hip");
 /// The sum of a tensor.
 pub static SUM: Source = source!("sum.hip");
+/// Attention of one query a head.
+pub static TOKEN: Source = source!("token.hip");
 /// The plain form of a packed filter.
 pub static UNPACK: Source = source!("unpack.hip");

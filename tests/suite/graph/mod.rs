@@ -5,6 +5,7 @@ mod patterns;
 mod programs;
 mod random;
 mod timing;
+mod tokens;
 
 use roctane::lazy::{Generation, Graph, Pointwise, Value};
 use roctane::{Binary, DType, Device, DeviceOptions, Result, Unary};

@@ -97,6 +97,15 @@ fn few_queries_against_a_long_cache_take_its_keys_in_parts() {
     assert!(plan.peak_bytes() < 1 << 20, "{}", plan.peak_bytes());
 }
 
+#[rstest]
+fn one_query_a_head_attends_over_any_number_of_keys(#[values("gfx1100", "gfx942")] chip: &str) {
+    let device = if chip == "gfx1100" { device() } else { sim(chip) };
+    check(&device, DType::F32, [2, 2, 1, 1, 8, 8], [false; 3]);
+    check(&device, DType::F32, [1, 2, 1, 140, 128, 40], [true; 3]);
+    check(&device, DType::F32, [1, 1, 1, 1100, 24, 160], [false, true, false]);
+    check(&device, DType::F16, [1, 1, 1, 100, 160, 64], [false, true, true]);
+}
+
 #[test]
 fn strided_heads_need_one_launch_and_no_workspace() {
     let device = device();
@@ -111,10 +120,13 @@ fn strided_heads_need_one_launch_and_no_workspace() {
 fn scores_that_rise_steeply_or_are_huge_give_the_last_keys_value() {
     let device = device();
     let ramp = device.arange(0.0, 200.0, 1.0, DType::F16).unwrap().reshape(&[1, 1, 200, 1]).unwrap();
-    let (ramp, query) = (ramp.broadcast_to(&[1, 1, 200, 8]).unwrap(), device.ones(&[1, 1, 1, 8], DType::F16).unwrap());
-    for (scale, expected) in [(3.0, 199.0), (1e15, 199.0), (1e25, 199.0), (-3.0, 0.0), (0.0, 99.5)] {
-        let result = device.attention_heads(&query, &ramp, &ramp, Scores::scaled(scale)).unwrap();
-        assert_eq!(device.cast(&result, DType::F32).unwrap().to_vec::<f32>().unwrap(), [expected; 8], "{scale}");
+    let ramp = ramp.broadcast_to(&[1, 1, 200, 8]).unwrap();
+    for queries in [1, 2].map(|tokens| device.ones(&[1, 1, tokens, 8], DType::F16).unwrap()) {
+        for (scale, expected) in [(3.0, 199.0), (1e15, 199.0), (1e25, 199.0), (-3.0, 0.0), (0.0, 99.5)] {
+            let result = device.attention_heads(&queries, &ramp, &ramp, Scores::scaled(scale)).unwrap();
+            let result = device.cast(&result, DType::F32).unwrap().to_vec::<f32>().unwrap();
+            assert_eq!(result, vec![expected; queries.len()], "{scale}");
+        }
     }
 }
 

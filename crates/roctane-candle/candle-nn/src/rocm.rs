@@ -74,14 +74,12 @@ pub(crate) fn rope_thd(device: &RocmDevice, operands: [Value; 3]) -> Result<Valu
 }
 
 /// The tables are `[optional batch, positions, pairs]`, and may have more positions than `x` has tokens.
-fn rotate(device: &RocmDevice, operands: [Value; 3], token_axis: usize, pairing: Pairing) -> Result<Value> {
-    let [x, cos, sin] = read(device, operands)?;
-    let spread = |table: View| {
+fn rotate(device: &RocmDevice, [x, cos, sin]: [Value; 3], token_axis: usize, pairing: Pairing) -> Result<Value> {
+    let spread = |table: Value| {
         let positions = table.shape().len() - 2;
         let mut shape = [table.shape()[..positions].iter().product(), 1, 1, table.shape()[positions + 1]];
         shape[token_axis] = x.shape()[token_axis];
-        table.narrow(positions, 0, shape[token_axis])?.reshape(&shape)
+        device.graph().reshape(&table.narrow(positions, 0, shape[token_axis])?, &shape)
     };
-    let (cos, sin) = (spread(cos)?, spread(sin)?);
-    Ok(device.graph().eager(|runtime| runtime.rotate(&x, &cos, &sin, pairing))?)
+    Ok(device.graph().rotate([&x, &spread(cos)?, &spread(sin)?], pairing)?)
 }

@@ -1,9 +1,12 @@
-//! Attention that a framework asks for as one op.
+//! Attention and rotary embeddings that a framework asks for as one op.
+
+use std::sync::Arc;
 
 use super::form::in_order;
+use super::graph::shelve_unread;
 use super::op::{Attention, Op};
-use super::{Graph, Value};
-use crate::{Result, Scores};
+use super::{Graph, Value, patterns};
+use crate::{Pairing, Result, Scores};
 
 /// What [`Graph::attention`] does to its scores. Each is as in [`Scores`].
 #[derive(Debug, Clone, Copy)]
@@ -53,6 +56,18 @@ impl Graph {
         }
         let form = in_order(self.form(&shape, queries.dtype()), &[0, 2, 1, 3]);
         let bias = bias.map(|bias| bias.input());
-        self.add(Op::Attention(Attention { queries, keys, values, bias, scoring }), form)
+        let given = [&keys, &values].map(|view| Arc::clone(&view.node));
+        let [keys, values] = patterns::without_repeats(keys, values);
+        let result = self.add(Op::Attention(Attention { queries, keys, values, bias, scoring }), form)?;
+        given.iter().for_each(shelve_unread);
+        Ok(result)
+    }
+
+    /// As [`Device::rotate`](crate::Device::rotate), of a value, its cosines and its sines.
+    pub fn rotate(&self, [x, cosines, sines]: [&Value; 3], pairing: Pairing) -> Result<Value> {
+        let operands = [self.input(x)?, self.input(cosines)?, self.input(sines)?];
+        self.working.check_rotation(operands.each_ref().map(|view| &*view.form))?;
+        let form = self.form_like(x.shape(), x.dtype(), [&operands[0]]);
+        self.add(Op::Rotate(operands, pairing), form)
     }
 }

@@ -1,8 +1,9 @@
-//! What is derived from a stored node and kept with it: packed filters, f32 vectors and moments.
+//! What is derived from a stored node and kept with it: packed filters, f32 vectors, moments and a join's room.
 
 use super::Graph;
 use super::form;
 use super::node::Contents;
+use super::run::Reach;
 use super::value::View;
 use crate::{DType, Filter, FilterOptions, Moments, Result, Tensor};
 
@@ -18,6 +19,7 @@ pub(super) struct Derived {
     /// The groups of a GroupNorm that reads it. A convolution gathers their moments as it stores.
     pub groups: Option<usize>,
     pub moments: Option<(usize, Moments)>,
+    pub reach: Option<Reach>,
 }
 
 impl Graph {

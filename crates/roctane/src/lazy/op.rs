@@ -2,7 +2,7 @@
 
 use super::value::View;
 use super::{Pointwise, RowNorm, Scoring};
-use crate::{Activation, DType, Filter, Fold, MatmulPolicy, Scalar};
+use crate::{Activation, DType, Filter, Fold, MatmulPolicy, Pairing, Scalar};
 
 pub(super) enum Op {
     /// Unspecified values.
@@ -18,6 +18,8 @@ pub(super) enum Op {
     Join(usize, Vec<View>),
     Product(Product),
     Attention(Attention),
+    /// Of a value, its cosines and its sines.
+    Rotate([View; 3], Pairing),
     Conv(Box<Convolution>),
     GroupNorm(GroupNorm),
     /// Images, with each pixel repeated down and across.
@@ -114,6 +116,7 @@ impl Op {
             Self::Join(..) => "join",
             Self::Product(_) => "matmul",
             Self::Attention(_) => "attention",
+            Self::Rotate(..) => "rotate",
             Self::Conv(_) => "conv2d",
             Self::GroupNorm(_) => "group_norm",
             Self::Doubled(_) => "interpolate",
@@ -132,6 +135,7 @@ impl Op {
             Self::Attention(Attention { queries, keys, values, bias, .. }) => {
                 [queries, keys, values].into_iter().chain(bias).for_each(visit);
             }
+            Self::Rotate(operands, _) => operands.iter().for_each(visit),
             Self::Conv(conv) => {
                 let vectors = conv.norm.iter().flat_map(|norm| [&norm.weight, &norm.bias]);
                 vectors.chain([&conv.images]).chain(&conv.bias).chain(&conv.residual).for_each(visit);

@@ -108,6 +108,10 @@ pub(crate) fn ending(chip: &Chip, dtype: DType) -> Program {
     typed(&roctane_kernels::ENDING, chip, dtype)
 }
 
+pub(crate) fn token(chip: &Chip, dtype: DType) -> Program {
+    typed(&roctane_kernels::TOKEN, chip, dtype)
+}
+
 pub(crate) fn staging(chip: &Chip, dtype: DType) -> Program {
     typed(&roctane_kernels::STAGING, chip, dtype)
 }
@@ -209,6 +213,7 @@ pub(crate) fn programs(chip: &Chip) -> Vec<Program> {
         let mut variants = vec![norm(chip, dtype), staging(chip, dtype), target.pack(), target.unpack()];
         variants.push(ending(chip, dtype));
         variants.extend(Variant::ALL.map(|variant| target.dense(variant).0));
+        variants.push(token(chip, dtype));
         for width in HeadTiles::WIDTHS {
             variants.extend([true, false].map(|biased| target.heads(width, biased).0));
         }

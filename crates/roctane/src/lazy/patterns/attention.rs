@@ -170,9 +170,9 @@ fn record(graph: &Graph, operands: [View; 3], scale: f32, terms: Vec<Term>, form
         });
     }
     let [queries, keys, values] = operands.each_ref().map(stacked);
+    let [keys, values] = super::without_repeats(keys?, values?);
     let scoring = Scoring { scale, cap: None, causal: false, nan_if_hidden: true };
-    let attention =
-        Attention { queries: queries?, keys: keys?, values: values?, bias: bias.map(|bias| bias.input()), scoring };
+    let attention = Attention { queries: queries?, keys, values, bias: bias.map(|bias| bias.input()), scoring };
     // With the tokens outside the heads, merging those is free.
     let shape = [&outer, &form.shape[form.shape.len() - 2..]].concat();
     let result = graph.add(Op::Attention(attention), in_order(graph.form(&shape, dtype), &[0, 2, 1, 3]))?;

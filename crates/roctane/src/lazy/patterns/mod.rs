@@ -11,11 +11,13 @@ mod filled;
 mod gelu;
 mod group_norm;
 mod join;
+mod repeated;
 mod rounded_norm;
 mod rows;
 
 pub(super) use casts::inline_constants;
 pub(super) use conv::before_convolution;
+pub(super) use repeated::without_repeats;
 
 use super::op::{Arg, Op};
 use super::{Graph, Pointwise, Value};

@@ -40,7 +40,7 @@ impl Graph {
             return Ok(room);
         }
         let slot = place.map(|place| self.slot(place)).transpose()?.flatten();
-        let room = slot.map_or_else(|| self.allocate(join), Ok)?;
+        let room = slot.map_or_else(|| self.allocate_join(join), Ok)?;
         Ok(join.state().room.get_or_insert(room).clone())
     }
 

@@ -1,8 +1,11 @@
 //! Queues a group's kernels through the eager ops.
 
+mod growing;
 mod joins;
 
 use std::sync::Arc;
+
+pub(super) use growing::Reach;
 
 use super::Graph;
 use super::group::{Ended, Group, Work};
@@ -82,6 +85,11 @@ impl Target<'_> {
             Op::Reduce(Some(fold), axes, view) => device.reduce(*fold, &graph.tensor(view)?, axes),
             Op::Reduce(None, axes, view) => device.mean(&graph.tensor(view)?, axes),
             Op::Attention(attention) => self.attention(attention),
+            Op::Rotate([x, cosines, sines], pairing) => {
+                let operands = [&graph.tensor(x)?, &graph.tensor(cosines)?, &graph.tensor(sines)?];
+                let output = self.output(&operands)?;
+                device.rotate_into(operands, *pairing, &output).map(|()| output)
+            }
             Op::Conv(conv) => self.convolution(conv),
             Op::GroupNorm(norm) => {
                 let images = graph.tensor(&norm.images)?;

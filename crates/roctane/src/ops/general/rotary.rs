@@ -47,16 +47,28 @@ impl Device {
     ///
     /// The cosines and sines have the tensor's type, and broadcast to its shape with the last axis halved.
     pub fn rotate(&self, tensor: &Tensor, cosines: &Tensor, sines: &Tensor, pairing: Pairing) -> Result<Tensor> {
+        self.check_rotation([tensor, cosines, sines])?;
+        let output = self.empty(&tensor.shape, tensor.dtype)?;
+        self.rotate_into([tensor, cosines, sines], pairing, &output).map(|()| output)
+    }
+
+    pub(crate) fn check_rotation(&self, [tensor, cosines, sines]: [&Tensor; 3]) -> Result<()> {
         check_float(OP, self.operands(tensor, &[cosines, sines])?)?;
         if tensor.shape.last().is_none_or(|width| width % 2 != 0) {
             return Err(Error::invalid(OP, format!("the last axis of {:?} does not divide into pairs", tensor.shape)));
         }
-        let output = self.empty(&tensor.shape, tensor.dtype)?;
-        let ((to, output_gap), (from, input_gap)) = (pairing.split(&output), pairing.split(tensor));
+        let (firsts, _) = Pairing::Halves.split(tensor);
+        cosines.broadcast_to(&firsts.shape).and(sines.broadcast_to(&firsts.shape)).map(drop)
+    }
+
+    /// The operands are checked, and the output has the tensor's shape and type, and overlaps none of them.
+    pub(crate) fn rotate_into(&self, operands: [&Tensor; 3], pairing: Pairing, output: &Tensor) -> Result<()> {
+        let [tensor, cosines, sines] = operands;
+        let ((to, output_gap), (from, input_gap)) = (pairing.split(output), pairing.split(tensor));
         let tensors = [&to, &from, &cosines.broadcast_to(&to.shape)?, &sines.broadcast_to(&to.shape)?];
         let program = programs::general(&roctane_kernels::ROTARY, self.chip(), Class::of(tensor.dtype));
         let last = tensor.shape.len() - 1;
-        let wide = [tensor, tensors[2], tensors[3]].iter().all(|tensor| tensor.has_aligned_runs(last, WIDE));
+        let wide = [output, tensor, tensors[2], tensors[3]].iter().all(|tensor| tensor.has_aligned_runs(last, WIDE));
         let (kernel, gaps) = match pairing {
             Pairing::Neighbours if wide => ("rotary_neighbours", [WIDE as i64; 2]),
             _ => (if wide { "rotary_halves" } else { "rotary" }, [output_gap, input_gap]),
@@ -65,7 +77,7 @@ impl Device {
         walk.widen(if wide { WIDE } else { 1 });
         let args = |walk| RotaryArgs { walk, tensors: tensors.map(Tensor::data), gaps };
         self.launch_walk(&program, kernel, &walk, MAX_STEPS / WIDE, args)?;
-        self.inherit(&output, [tensor, cosines, sines]);
-        Ok(output)
+        self.inherit(output, operands);
+        Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! Matrix products and attention.
 //!
-//! `unit` finds the chip's matrix instruction. Products (`dense`) and attention over narrow heads (`narrow`) read their
-//! operands where they lie, in blocks whose shapes are in `panels`. Convolutions (`product`) and wide attention take
-//! operands that `pack` has put in the order of the lanes, in blocks whose shapes are in `tiles`.
+//! `unit` finds the chip's matrix instruction. Products (`dense`) and attention over narrow heads (`narrow`, `token`)
+//! read their operands where they lie, in blocks whose shapes are in `panels`. Convolutions (`product`) and wide
+//! attention take operands that `pack` has put in the order of the lanes, in blocks whose shapes are in `tiles`.
 
 pub(super) mod attention;
 pub(super) mod dense;
@@ -17,4 +17,5 @@ pub(super) mod policy;
 pub(super) mod product;
 pub(super) mod quantized;
 pub(super) mod tiles;
+mod token;
 pub(super) mod unit;

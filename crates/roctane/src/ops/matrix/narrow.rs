@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::heads::Scores;
 use super::panels::{HeadTiles, Lie};
+use super::token;
 use crate::ops::launch::{FLOP_PER_UNIT, int};
 use crate::{DType, Device, Result, Tensor};
 
@@ -23,13 +24,13 @@ const LATE_SCALES: std::ops::Range<f32> = 1e-20..1e20;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Tokens {
+pub(super) struct Tokens {
     start: u64,
     strides: [i64; 3],
 }
 
 impl Tokens {
-    fn of(tensor: &Tensor) -> Self {
+    pub fn of(tensor: &Tensor) -> Self {
         Self { start: tensor.address(), strides: [0, 1, 2].map(|axis| tensor.strides[axis] as i64) }
     }
 }
@@ -100,6 +101,9 @@ impl Device {
             |operand: &Tensor| if lies_well(operand) { Ok(operand.clone()) } else { self.fresh_copy(operand) };
         let [queries, keys, values] = operands.map(readable);
         let (queries, keys, values) = (queries?, keys?, values?);
+        if token::suits(&queries, &keys) {
+            return self.attend_token([&queries, &keys, &values], scores, output);
+        }
         let [batch, heads, tokens, depth] = [0, 1, 2, 3].map(|axis| queries.shape[axis]);
         let [key_heads, key_count, width] = [1, 2, 3].map(|axis| values.shape[axis]);
 
