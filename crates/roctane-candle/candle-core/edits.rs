@@ -107,6 +107,14 @@ pub const EDITS: &[Edit] = &[
     },
     // Speed.
     Edit {
+        name: "blocks are dequantized with their shape, so that a lookup widens only its lines",
+        files: &["src/quantized/mod.rs"],
+        change: Prologue(
+            "QTensor::dequantize",
+            "if let QStorage::Rocm(storage) = &self.storage { return storage.values(&self.shape)?.to_device(device); }",
+        ),
+    },
+    Edit {
         name: "a grouped 1-D convolution is one launch",
         files: &["src/conv.rs"],
         change: Prologue(

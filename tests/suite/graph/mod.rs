@@ -4,6 +4,7 @@ mod burn;
 mod patterns;
 mod programs;
 mod random;
+mod small;
 mod timing;
 mod tokens;
 

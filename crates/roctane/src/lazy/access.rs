@@ -58,7 +58,9 @@ impl Graph {
         let node = &value.0.node;
         self.working.check_owns(&node.form)?;
         self.evaluate(node)?;
-        node.readers(|_| true).iter().try_for_each(|reader| self.evaluate(reader))?;
+        node.readers(|_| true)
+            .iter()
+            .try_for_each(|reader| self.evaluate(reader).and_then(|()| self.detach(reader)))?;
         if !node.state().is_exposed() {
             let own = self.with_room(|| self.unshared(&value.0))?;
             let mut state = node.state();
@@ -115,6 +117,7 @@ impl Graph {
         let whole = match contents {
             Contents::Stored(tensor) => tensor,
             Contents::Packed(filter) => self.working.plain_weight(&filter)?.reshape(&node.form.shape)?,
+            Contents::Small(small) => self.widen(node, &small)?,
             Contents::Waiting(op) => return Err(Error::invalid(op.name(), "it was read before it had run")),
         };
         if view.is_node() {

@@ -16,6 +16,7 @@ pub(super) struct Derived {
     filters: Vec<(Tensor, FilterOptions, Filter)>,
     /// All its elements in f32.
     widened: Option<Tensor>,
+    pub narrowed: super::small::Narrowed,
     /// The groups of a GroupNorm that reads it. A convolution gathers their moments as it stores.
     pub groups: Option<usize>,
     pub moments: Option<(usize, Moments)>,

@@ -117,6 +117,7 @@ impl Graph {
 
         let op = Arc::new(op);
         let node = Node::new(form, Contents::Waiting(Arc::clone(&op)), is_weight, is_oversized);
+        node.follows_blocks.store(super::small::follows_blocks(&op), std::sync::atomic::Ordering::Relaxed);
         op.for_each_input(|input| waits &= !input.node.add_reader(&node));
         if let Op::Fill(number) = *op {
             node.state().constant = Some(number).filter(|_| self.fuses);

@@ -23,6 +23,7 @@ mod patterns;
 mod record;
 mod run;
 mod scope;
+mod small;
 mod value;
 mod window;
 
@@ -32,4 +33,5 @@ pub use expression::{Expression, Generation, Pointwise, RowKind, RowNorm, Term};
 pub use graph::Graph;
 pub use record::Input;
 pub use scope::WeightScope;
+pub use small::{Blocks, Side};
 pub use value::Value;

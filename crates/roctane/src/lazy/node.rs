@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use super::filters::Derived;
 use super::form::row_major;
 use super::op::Op;
+use super::small::Small;
 use crate::sync::lock;
 use crate::{Filter, Scalar, Tensor};
 
@@ -21,6 +22,8 @@ pub(super) struct Node {
     pub is_weight: bool,
     /// It would not fit, and waits only because a pattern may yet do without it.
     pub is_oversized: bool,
+    /// A product with blocks feeds it, so attention may round it as that product did.
+    pub follows_blocks: AtomicBool,
     /// How many [`Value`](super::Value)s there are of it.
     pub holders: AtomicUsize,
     /// It waits, and is expected to run. One that was fused away or has failed runs only if something reads it.
@@ -40,6 +43,8 @@ pub(super) enum Contents {
     Stored(Tensor),
     /// A weight that is held only in the form that convolutions read.
     Packed(Arc<Filter>),
+    /// A weight that is held only as blocks or fp8.
+    Small(Arc<Small>),
 }
 
 pub(super) struct State {
@@ -75,6 +80,7 @@ impl Node {
             whole,
             is_weight,
             is_oversized,
+            follows_blocks: false.into(),
             holders: 0.into(),
             is_due: is_waiting.into(),
             is_waiting: is_waiting.into(),

@@ -1,5 +1,8 @@
 //! What a waiting node is to compute. Operands have been checked, and broadcast where the op does that.
 
+use std::sync::Arc;
+
+use super::small::SmallProduct;
 use super::value::View;
 use super::{Pointwise, RowNorm, Scoring};
 use crate::{Activation, DType, Filter, Fold, MatmulPolicy, Pairing, Scalar};
@@ -64,6 +67,15 @@ pub(super) struct Product {
     pub right: View,
     /// The one in force when it was recorded.
     pub policy: MatmulPolicy,
+    /// With it, `right` is the codes of a matrix whose transpose is meant.
+    pub small: Option<Arc<SmallProduct>>,
+}
+
+impl Product {
+    pub fn for_each_input<'a>(&'a self, mut visit: impl FnMut(&'a View)) {
+        [&self.left, &self.right].into_iter().for_each(&mut visit);
+        self.small.iter().for_each(|small| small.weight.for_each_extra(&mut visit));
+    }
 }
 
 /// Each view is `[batch, heads, .., ..]`.
@@ -131,7 +143,7 @@ impl Op {
             Self::Pointwise(_, args) => args.iter().filter_map(Arg::view).for_each(visit),
             Self::Rows(Rows { rows, affine, .. }) => affine.iter().flatten().chain([rows]).for_each(visit),
             Self::Join(_, parts) => parts.iter().for_each(visit),
-            Self::Product(Product { left, right, .. }) => [left, right].into_iter().for_each(visit),
+            Self::Product(product) => product.for_each_input(visit),
             Self::Attention(Attention { queries, keys, values, bias, .. }) => {
                 [queries, keys, values].into_iter().chain(bias).for_each(visit);
             }

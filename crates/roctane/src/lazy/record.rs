@@ -143,6 +143,11 @@ impl Graph {
                 *view = view.with(view.form.broadcast_to(&shape)?);
             }
         }
+        if let (Pointwise::Cast(_), [Arg::View(view)]) = (op, &args[..])
+            && let Some(small) = self.widened_later(view, dtype)
+        {
+            return Ok(small);
+        }
         match (op, &args[..]) {
             (Pointwise::Cast(_), [Arg::View(view)]) if view.dtype() == dtype => return self.copy_of(view.clone()),
             // Diffusion models divide each block's result by a factor that is nearly always 1.
@@ -233,8 +238,11 @@ impl Graph {
         let (left, right) = (self.input(left)?, self.input(right)?);
         let shape = self.working.check_matmul(&left.form, &right.form, &Ending::new())?;
         view_byte_len(&shape, left.dtype())?;
+        if let Some(product) = self.small_matmul(&left, &right, &shape) {
+            return product;
+        }
         let form = self.form(&shape, left.dtype());
-        self.record(Op::Product(Product { left, right, policy: self.working.matmul_policy() }), form)
+        self.record(Op::Product(Product { left, right, policy: self.working.matmul_policy(), small: None }), form)
     }
 
     /// As [`Device::conv2d`](crate::Device::conv2d), with a weight that is packed once and then held only so.

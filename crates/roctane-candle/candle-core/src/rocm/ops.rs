@@ -256,7 +256,7 @@ impl BackendStorage for RocmStorage {
 
     fn index_select(&self, ids: &Self, layout: &Layout, ids_layout: &Layout, axis: usize) -> Result<Self> {
         let ids = ids.read(ids_layout)?;
-        self.map(layout, |device, x| device.index_select(x, axis, Indices::with_gaps(&ids)))
+        self.device.hold(self.graph().index_select(&self.value(layout)?, axis, Indices::with_gaps(&ids)))
     }
 
     fn index_add(

@@ -2,9 +2,10 @@
 //!
 //! Making blocks out of floats is done on the host, by Candle's own code, as on its other GPU devices.
 
+use roctane::lazy::{Blocks, Pointwise, Side, Value};
 use roctane::{BlockFormat, DType as Native};
 
-use super::{RocmDevice, RocmStorage};
+use super::{RocmDevice, RocmStorage, WeightScope};
 use crate::backend::BackendStorage;
 use crate::quantized::{GgmlDType, GgmlType, QStorage, QuantizedType};
 use crate::{CpuStorage, Layout, Result, Shape, Tensor};
@@ -13,7 +14,10 @@ use crate::{CpuStorage, Layout, Result, Shape, Tensor};
 pub struct QRocmStorage {
     device: RocmDevice,
     dtype: GgmlDType,
-    bytes: roctane::Tensor,
+    /// Bytes, or floats for the types that have no blocks.
+    stored: Value,
+    /// What LoRAs add to blocks.
+    side: Option<Side>,
 }
 
 enum Encoding {
@@ -41,6 +45,13 @@ fn encoding(dtype: GgmlDType) -> Encoding {
     })
 }
 
+fn stored_type(dtype: GgmlDType) -> Native {
+    match encoding(dtype) {
+        Encoding::Floats(stored) => stored,
+        Encoding::Blocks(_) => Native::U8,
+    }
+}
+
 pub(crate) fn load_quantized<T: GgmlType>(device: &RocmDevice, blocks: &[T]) -> Result<QStorage> {
     // SAFETY: the slice is this long, and Candle asserts that its blocks have no padding.
     let bytes = unsafe { std::slice::from_raw_parts(blocks.as_ptr().cast(), size_of_val(blocks)) };
@@ -49,13 +60,17 @@ pub(crate) fn load_quantized<T: GgmlType>(device: &RocmDevice, blocks: &[T]) -> 
 
 impl QRocmStorage {
     fn upload(device: &RocmDevice, dtype: GgmlDType, bytes: &[u8]) -> Result<Self> {
-        let bytes = device.runtime().for_weights().tensor_from_slice(bytes, &[bytes.len()])?;
-        Ok(Self { device: device.clone(), dtype, bytes })
+        let (_scope, stored) = (WeightScope::enter(), stored_type(dtype));
+        let shape = [bytes.len() / stored.size()];
+        let stored = device.graph().eager(|runtime| runtime.tensor_from_bytes(bytes, &shape, stored))?;
+        Ok(Self { device: device.clone(), dtype, stored, side: None })
     }
 
     pub(crate) fn zeros(device: &RocmDevice, elements: usize, dtype: GgmlDType) -> Result<Self> {
-        let len = elements.div_ceil(dtype.block_size()) * dtype.type_size();
-        Ok(Self { device: device.clone(), dtype, bytes: device.runtime().for_weights().zeros(&[len], Native::U8)? })
+        let (_scope, stored) = (WeightScope::enter(), stored_type(dtype));
+        let shape = [elements.div_ceil(dtype.block_size()) * dtype.type_size() / stored.size()];
+        let stored = device.graph().eager(|runtime| runtime.zeros(&shape, stored))?;
+        Ok(Self { device: device.clone(), dtype, stored, side: None })
     }
 
     pub(crate) fn dtype(&self) -> GgmlDType {
@@ -67,11 +82,11 @@ impl QRocmStorage {
     }
 
     pub(crate) fn storage_size_in_bytes(&self) -> usize {
-        self.bytes.len()
+        self.stored.len() * self.stored.dtype().size()
     }
 
     pub(crate) fn data(&self) -> Result<Vec<u8>> {
-        Ok(self.bytes.to_vec()?)
+        Ok(self.device.graph().read(&self.stored)?.reinterpret(Native::U8)?.to_vec()?)
     }
 
     pub(crate) fn quantize(&mut self, source: &RocmStorage) -> Result<()> {
@@ -91,7 +106,8 @@ impl QRocmStorage {
     }
 
     fn fill(&mut self, source: &CpuStorage, encode: impl FnOnce(&mut dyn QuantizedType, &[f32])) -> Result<()> {
-        let (values, count) = (source.as_slice()?, self.bytes.len() / self.dtype.type_size() * self.dtype.block_size());
+        let values = source.as_slice()?;
+        let count = self.storage_size_in_bytes() / self.dtype.type_size() * self.dtype.block_size();
         // Candle passes a tensor's whole storage and not its layout, so a part of one cannot be found.
         if values.len() != count {
             crate::bail!(
@@ -107,25 +123,31 @@ impl QRocmStorage {
         Ok(())
     }
 
-    /// The bytes of a tensor of `shape`, with those of each line along the last axis.
-    fn lines(&self, shape: &[usize]) -> Result<roctane::Tensor> {
-        let mut shape = shape.to_vec();
-        if let Some(depth) = shape.last_mut() {
-            *depth = *depth / self.dtype.block_size() * self.dtype.type_size();
-        }
-        Ok(self.bytes.reshape(&shape)?)
+    fn blocks<'a>(&'a self, format: BlockFormat, shape: &'a [usize]) -> Blocks<'a> {
+        Blocks { bytes: &self.stored, format, shape, side: self.side.as_ref() }
     }
 
-    fn expand(&self, lines: &roctane::Tensor, dtype: Native) -> roctane::Result<roctane::Tensor> {
-        match encoding(self.dtype) {
-            Encoding::Floats(stored) => self.device.runtime().cast(&lines.reinterpret(stored)?, dtype),
-            Encoding::Blocks(format) => self.device.runtime().dequantize(lines, format, dtype),
-        }
+    /// Its floats in `dtype`.
+    fn floats(&self, shape: &[usize], dtype: Native) -> roctane::Result<Value> {
+        let graph = self.device.graph();
+        graph.pointwise(Pointwise::Cast(dtype), &[(&graph.reshape(&self.stored, shape)?).into()])
+    }
+
+    /// Its values in f32, which count as weights.
+    pub(crate) fn values(&self, shape: &Shape) -> Result<Tensor> {
+        Ok(self.widened(shape.dims())?.into_tensor(shape))
+    }
+
+    fn widened(&self, shape: &[usize]) -> Result<RocmStorage> {
+        let _scope = WeightScope::enter();
+        self.device.hold(match encoding(self.dtype) {
+            Encoding::Floats(_) => self.floats(shape, Native::F32),
+            Encoding::Blocks(format) => self.device.graph().dequantize(self.blocks(format, shape)),
+        })
     }
 
     pub(crate) fn dequantize(&self, elements: usize) -> Result<RocmStorage> {
-        let lines = self.lines(&[elements])?;
-        self.device.eager(|_| self.expand(&lines, Native::F32))
+        self.widened(&[elements])
     }
 
     pub(crate) fn embedding(
@@ -135,33 +157,44 @@ impl QRocmStorage {
         ids: &RocmStorage,
         layout: &Layout,
     ) -> Result<RocmStorage> {
-        let chosen = self.device.runtime().index_select(&self.lines(&[rows, depth])?, 0, &ids.read(layout)?)?;
-        self.device.eager(|_| self.expand(&chosen, Native::F32))
+        let graph = self.device.graph();
+        let table = match encoding(self.dtype) {
+            Encoding::Floats(_) => graph.reshape(&self.stored, &[rows, depth])?,
+            Encoding::Blocks(format) => graph.dequantize(self.blocks(format, &[rows, depth]))?,
+        };
+        let chosen = graph.index_select(&table, 0, (&ids.read(layout)?).into())?;
+        self.device.hold(match chosen.dtype() {
+            Native::F32 => Ok(chosen),
+            _ => graph.pointwise(Pointwise::Cast(Native::F32), &[(&chosen).into()]),
+        })
     }
 
     pub(crate) fn fwd(&self, shape: &Shape, input: &RocmStorage, layout: &Layout) -> Result<(RocmStorage, Shape)> {
-        let (runtime, (count, depth)) = (self.device.runtime(), shape.dims2()?);
+        let (graph, rows, (count, depth)) = (self.device.graph(), input.value(layout)?, shape.dims2()?);
         let Some((_, outer)) = layout.dims().split_last().filter(|(last, _)| **last == depth) else {
             crate::bail!("an input of {:?} does not multiply a quantized matrix of {shape:?}", layout.shape())
         };
-        let rows = runtime.reshaped(&input.read(layout)?, &[outer.iter().product(), depth])?;
-        let lines = self.lines(shape.dims())?;
         let product = match encoding(self.dtype) {
-            Encoding::Floats(_) => runtime.matmul(&rows, &self.expand(&lines, rows.dtype())?.permute(&[1, 0])?)?,
-            Encoding::Blocks(format) => runtime.quantized_matmul(&rows, &lines, format)?,
+            Encoding::Floats(_) => {
+                let matrix = self.floats(shape.dims(), rows.dtype())?.permute(&[1, 0])?;
+                graph.matmul(&graph.reshape(&rows, &[outer.iter().product(), depth])?, &matrix)
+            }
+            Encoding::Blocks(format) => graph.quantized_matmul(&rows, self.blocks(format, shape.dims())),
         };
-        self.device.storage(product.reshape(&[outer, &[count]].concat())?)
+        Ok((self.device.hold(product)?, [outer, &[count]].concat().into()))
     }
 
     /// `[batch, 1 or picks, depth]` times the experts that `[batch, picks]` ids choose.
     pub(crate) fn experts(&self, shape: &Shape, input: &Tensor, ids: &Tensor) -> Result<Tensor> {
-        let ((_, count, depth), (batch, picks)) = (shape.dims3()?, ids.dims2()?);
+        let ((experts, count, depth), (batch, picks)) = (shape.dims3()?, ids.dims2()?);
         let Encoding::Blocks(format) = encoding(self.dtype) else {
             crate::bail!("indexed_moe_forward takes quantized experts, not {:?}", self.dtype)
         };
         let read = |tensor: Tensor| Result::Ok(self.device.graph().read(&self.device.value(&tensor)?)?);
         let (rows, ids) = (read(input.broadcast_as((batch, picks, depth))?.flatten_to(1)?)?, read(ids.flatten_all()?)?);
-        let product = self.device.runtime().quantized_matmul_chosen(&rows, &self.lines(shape.dims())?, format, &ids)?;
+        let lines = [experts, count, depth / format.values() * format.bytes()];
+        let blocks = self.device.graph().read(&self.stored)?.reshape(&lines)?;
+        let product = self.device.runtime().quantized_matmul_chosen(&rows, &blocks, format, &ids)?;
         self.device.tensor(product.reshape(&[batch, picks, count])?)
     }
 }

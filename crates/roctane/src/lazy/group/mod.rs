@@ -58,13 +58,13 @@ pub(super) enum Work {
 }
 
 impl Work {
-    pub fn for_each_input<'a>(&'a self, visit: impl FnMut(&'a View)) {
+    pub fn for_each_input<'a>(&'a self, mut visit: impl FnMut(&'a View)) {
         match self {
             Self::Alone(op) => op.for_each_input(visit),
             Self::Expression(_, inputs) => inputs.iter().for_each(visit),
             Self::Product(ended) => {
-                let factors = [&ended.product.left, &ended.product.right];
-                factors.into_iter().chain(ended.terms.iter().flatten()).for_each(visit);
+                ended.product.for_each_input(&mut visit);
+                ended.terms.iter().flatten().for_each(visit);
             }
         }
     }

@@ -29,7 +29,7 @@ pub(super) fn squared(view: &View) -> Option<View> {
 }
 
 /// The 16-bit view that this one is widened from, if it is.
-pub(super) fn narrower(view: &View) -> Option<View> {
+pub(in crate::lazy) fn narrower(view: &View) -> Option<View> {
     let (op, args) = view.pointwise()?;
     let is_half = |x: &&View| matches!(x.dtype(), DType::F16 | DType::BF16);
     args.first()?.view().filter(is_half).filter(|_| op == Pointwise::Cast(DType::F32)).cloned()

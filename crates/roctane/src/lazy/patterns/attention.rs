@@ -1,7 +1,8 @@
 //! Attention: a product, any scaling, masks, biases and casts, a softmax, and a second product.
 //!
 //! It is found from the second product, at any size. If the three operands were all widened from one 16-bit type, it
-//! runs in that type on the matrix units, which rounds the probabilities and the bias to it.
+//! runs in that type on the matrix units, which rounds the probabilities and the bias to it. So it does, in bf16, if
+//! a product with blocks feeds it.
 
 use super::Match;
 use super::algebra::{linear_step, narrower};
@@ -43,7 +44,9 @@ fn keeps_matrices(view: &View) -> bool {
 fn scores(view: &View, scale: f64, steps_left: usize) -> Option<Scores> {
     let op = view.node.op().filter(|_| keeps_matrices(view) && FLOATS.contains(&view.dtype()))?;
     let (op, args) = match &*op {
-        Op::Product(product) => return Some(Scores { product: product.clone(), scale, terms: Vec::new() }),
+        Op::Product(product) if product.small.is_none() => {
+            return Some(Scores { product: product.clone(), scale, terms: Vec::new() });
+        }
         Op::Pointwise(op, args) => (*op, args),
         _ => return None,
     };
@@ -155,11 +158,15 @@ fn batch_and_heads(queries: &View, terms: &[Term]) -> [usize; 2] {
 }
 
 fn record(graph: &Graph, operands: [View; 3], scale: f32, terms: Vec<Term>, form: &Tensor) -> Result<Value> {
-    let (outer, dtype) = (batch_and_heads(&operands[0], &terms), operands[0].dtype());
+    let outer = batch_and_heads(&operands[0], &terms);
     let stacked = |view: &View| {
         let matrix = &view.shape()[view.shape().len() - 2..];
         Ok(graph.reshape_view(view, &[&outer, matrix].concat())?.direct())
     };
+    let [queries, keys, values]: [Result<View>; 3] = operands.each_ref().map(stacked);
+    let [keys, values] = super::without_repeats(keys?, values?);
+    let [queries, keys, values] = graph.narrowed_heads([queries?, keys, values])?;
+    let dtype = queries.dtype();
     let mut bias: Option<Value> = None;
     for term in &terms {
         let (Term::Bias(view, _) | Term::Hidden(view, _)) = term;
@@ -169,10 +176,8 @@ fn record(graph: &Graph, operands: [View; 3], scale: f32, terms: Vec<Term>, form
             None => term,
         });
     }
-    let [queries, keys, values] = operands.each_ref().map(stacked);
-    let [keys, values] = super::without_repeats(keys?, values?);
     let scoring = Scoring { scale, cap: None, causal: false, nan_if_hidden: true };
-    let attention = Attention { queries: queries?, keys, values, bias: bias.map(|bias| bias.input()), scoring };
+    let attention = Attention { queries, keys, values, bias: bias.map(|bias| bias.input()), scoring };
     // With the tokens outside the heads, merging those is free.
     let shape = [&outer, &form.shape[form.shape.len() - 2..]].concat();
     let result = graph.add(Op::Attention(attention), in_order(graph.form(&shape, dtype), &[0, 2, 1, 3]))?;

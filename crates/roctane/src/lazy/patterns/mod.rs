@@ -11,10 +11,12 @@ mod filled;
 mod gelu;
 mod group_norm;
 mod join;
+mod narrowed;
 mod repeated;
 mod rounded_norm;
 mod rows;
 
+pub(super) use algebra::narrower;
 pub(super) use casts::inline_constants;
 pub(super) use conv::before_convolution;
 pub(super) use repeated::without_repeats;
@@ -31,11 +33,16 @@ pub(super) fn rewrite(graph: &Graph, op: &Op, form: &Tensor) -> Result<Option<Va
     let matched = match op {
         Op::Pointwise(op, args) => match (*op, &args[..]) {
             (Pointwise::Cast(to), [Arg::View(x)]) => casts::fold(graph, x, to),
-            (Pointwise::Unary(Unary::Silu), [Arg::View(x)]) => group_norm::silu(graph, x),
-            (Pointwise::Unary(Unary::Relu), [Arg::View(x)]) => conv::relu(graph, x),
+            (Pointwise::Unary(function), [Arg::View(x)]) => match function {
+                Unary::Silu => group_norm::silu(graph, x),
+                Unary::Relu => conv::relu(graph, x),
+                _ => None,
+            }
+            .or_else(|| narrowed::activation(graph, function, x)),
             (Pointwise::Binary(function), [Arg::View(a), Arg::View(b)]) => match function {
                 Binary::Add => group_norm::find(graph, a, b)
                     .or_else(|| conv::add(graph, a, b))
+                    .or_else(|| narrowed::bias(graph, a, b))
                     .or_else(|| rows::affine(graph, a, b, 1)),
                 Binary::Sub => rows::log_softmax(graph, a, b),
                 Binary::Mul => group_norm::times_sigmoid(graph, a, b).or_else(|| rows::affine(graph, a, b, 0)),

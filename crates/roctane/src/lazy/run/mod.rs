@@ -105,17 +105,21 @@ impl Target<'_> {
 
     fn product(&self, ended: &Ended) -> Result<Tensor> {
         let (graph, shape) = (self.graph, &self.root.form.shape);
-        let (mut left, right) = (graph.tensor(&ended.product.left)?, graph.tensor(&ended.product.right)?);
+        let (mut left, small) = (graph.tensor(&ended.product.left)?, &ended.product.small);
+        let right = small.is_none().then(|| graph.tensor(&ended.product.right)).transpose()?;
         // The ending may divide a matrix's rows among several axes.
-        if let (&[_, depth], 2) = (&left.shape[..], right.shape.len()) {
+        if let (&[_, depth], 2) = (&left.shape[..], ended.product.right.shape().len()) {
             left = left.reshape(&[&shape[..shape.len() - 1], &[depth]].concat())?;
         }
         let [bias, gate, residual] = ended.terms.each_ref().map(|term| graph.optional(term));
         let (bias, gate, residual) = (bias?, gate?, residual?);
-        let slot = self.slot([&left, &right].into_iter().chain(&bias).chain(&gate).chain(&residual))?;
+        let slot = self.slot([&left].into_iter().chain(&right).chain(&bias).chain(&gate).chain(&residual))?;
         let [bias, gate, residual, output] = [&bias, &gate, &residual, &slot].map(Option::as_ref);
         let ending = Ending { bias, activation: ended.activation, gate, residual, output };
-        ended.product.policy.scope(|| self.device.matmul_ending(&left, &right, ending))
+        ended.product.policy.scope(|| match (small, &right) {
+            (Some(small), _) => graph.multiply(self.device, &left, &small.weight, ending),
+            (None, right) => self.device.matmul_ending(&left, right.as_ref().expect("it is dense"), ending),
+        })
     }
 
     fn attention(&self, attention: &Attention) -> Result<Tensor> {
