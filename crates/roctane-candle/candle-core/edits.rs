@@ -71,6 +71,28 @@ pub const EDITS: &[Edit] = &[
             "the custom op `{}` has no `rocm_fwd`; write one, or move its tensors to the CPU",
         ),
     },
+    // Answering to CUDA's name.
+    Edit {
+        name: "`cuda_is_available`, and through it `cuda_if_available`",
+        files: &["src/utils.rs"],
+        change: Prologue("cuda_is_available", "if let Some(answer) = crate::rocm::as_cuda::is_available() { return answer; }"),
+    },
+    Edit { name: "`new_cuda`", files: &["src/device.rs"], change: Prologue("Device::new_cuda", OPEN_AS_CUDA) },
+    Edit {
+        name: "`new_cuda_with_stream`",
+        files: &["src/device.rs"],
+        change: Prologue("Device::new_cuda_with_stream", OPEN_AS_CUDA),
+    },
+    Edit {
+        name: "`is_cuda`",
+        files: &["src/device.rs"],
+        change: Prologue("Device::is_cuda", "if self.is_rocm() { return crate::rocm::as_cuda::is_on(); }"),
+    },
+    Edit {
+        name: "CUDA's own handles say why there are none",
+        files: &["src/device.rs"],
+        change: Prologue("Device::as_cuda_device", "if self.is_rocm() { crate::bail!(\"{}\", crate::rocm::as_cuda::NO_HANDLES) }"),
+    },
     // What Metal lacks, or has only behind its feature.
     Edit {
         name: "copies between ROCm devices",
@@ -194,3 +216,5 @@ pub const EDITS: &[Edit] = &[
         change: Prologue("convert", "let _scope = crate::rocm::WeightScope::enter();"),
     },
 ];
+
+const OPEN_AS_CUDA: &str = "if let Some(device) = crate::rocm::as_cuda::open(ordinal)? { return Ok(device); }";

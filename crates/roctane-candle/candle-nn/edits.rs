@@ -33,6 +33,15 @@ pub const EDITS: &[Edit] = &[
         files: ROTARY,
         change: After("CustomOp3 for RotaryEmbThd {", "rocm_fwd!(3, rope_thd);"),
     },
+    Edit {
+        name: "the products of mixed experts say that an alias of CUDA has none",
+        files: &["src/moe.rs"],
+        change: ReplaceAll(
+            "is only implemented for the cuda backend",
+            "needs Candle's CUDA kernels, which neither the CPU nor the rocm device has; \
+             build candle-transformers without its `cuda` feature, or use the model's unfused experts",
+        ),
+    },
     // Budgets.
     Edit {
         name: "what `VarBuilder` gives counts as weights",

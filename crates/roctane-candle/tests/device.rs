@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::process::Command;
 
+use candle_core::utils::cuda_is_available;
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor, safetensors};
 use candle_nn::VarBuilder;
 use roctane::{ConvAlgorithm, ConvPolicy, MatmulPolicy};
@@ -73,6 +74,57 @@ fn a_malformed_variable_is_an_error_and_not_a_reason_to_use_the_cpu() {
         let error = Device::rocm_if_available(0).unwrap_err();
         assert!(error.to_string().contains("ROCTANE_MEMORY_BUDGET"), "{error}");
     }
+}
+
+#[test]
+fn cuda_is_not_this_device_unless_that_is_asked_for() -> Result<()> {
+    if is_child_with(&[("ROCTANE_DEVICE", "sim:gfx1100"), ("ROCTANE_AS_CUDA", "")]) {
+        assert!(!cuda_is_available() && Device::cuda_if_available(0)?.is_cpu() && !Device::new_rocm(0)?.is_cuda());
+        assert!(Device::new_cuda(0).unwrap_err().to_string().contains("not been built with cuda support"));
+    }
+    Ok(())
+}
+
+#[test]
+fn as_cuda_the_device_answers_each_call_and_what_needs_cuda_itself_says_so() -> Result<()> {
+    if is_child_with(&[("ROCTANE_DEVICE", "sim:gfx1100"), ("ROCTANE_AS_CUDA", "1")]) {
+        let rocm = Device::new_rocm(1)?;
+        for opened in [Device::new_cuda(1)?, Device::cuda_if_available(1)?, Device::new_cuda_with_stream(1)?] {
+            assert!(opened.same_device(&rocm) && opened.is_cuda() && opened.is_rocm());
+        }
+        assert!(cuda_is_available() && !Device::Cpu.is_cuda());
+        assert!(rocm.as_cuda_device().unwrap_err().to_string().contains("no CUDA streams, libraries or kernels"));
+        let x = &Tensor::new(&[1f32], &rocm)?;
+        let error = candle_nn::moe::moe_gemm(x, x, &None, x, x, 1, true).unwrap_err();
+        assert!(error.to_string().contains("moe_gemm needs Candle's CUDA kernels"), "{error}");
+    }
+    Ok(())
+}
+
+#[test]
+fn as_cuda_only_a_missing_gpu_leads_to_the_cpu() -> Result<()> {
+    let cases = [
+        [("ROCTANE_AS_CUDA", "1"), ("ROCTANE_DEVICE", ""), ("HIP_VISIBLE_DEVICES", "-1"), ("FAULT", "")],
+        [
+            ("ROCTANE_AS_CUDA", "yes please"),
+            ("ROCTANE_DEVICE", "sim:gfx1100"),
+            ("ROCTANE_CONV", ""),
+            ("FAULT", "ROCTANE_AS_CUDA"),
+        ],
+        [
+            ("ROCTANE_AS_CUDA", "1"),
+            ("ROCTANE_DEVICE", "sim:gfx1100"),
+            ("ROCTANE_MEMORY_BUDGET", "lots"),
+            ("FAULT", "ROCTANE_MEMORY_BUDGET"),
+        ],
+    ];
+    if cases.iter().any(|case| is_child_with(case)) {
+        match &*std::env::var("FAULT").unwrap() {
+            "" => assert!(!cuda_is_available() && Device::cuda_if_available(0)?.is_cpu()),
+            fault => assert!(Device::cuda_if_available(0).unwrap_err().to_string().contains(fault)),
+        }
+    }
+    Ok(())
 }
 
 #[test]

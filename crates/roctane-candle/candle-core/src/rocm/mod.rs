@@ -3,6 +3,7 @@
 //! Candle sees a storage as a flat row of elements. Behind that is a value of the runtime's lazy graph, which may lie in
 //! memory in any order, share that memory with others, or not have been computed yet.
 
+pub(crate) mod as_cuda;
 pub(crate) mod conv;
 mod device;
 mod dtype;
