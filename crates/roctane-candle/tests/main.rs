@@ -4,6 +4,7 @@
 extern crate candle_core as candle;
 
 mod device;
+mod flash;
 mod fusion;
 mod layouts;
 mod manifests;
