@@ -16,9 +16,10 @@
 //! ```
 //!
 //! # Cargo features
-//! - `pictures`: [`Image`] reads PNG, JPEG and WebP, and writes PNG.
+//! - `pictures`: images and clips are read and written as PNG, JPEG and WebP.
 //! - `hub`: [`Model::open`] takes the name of a Hugging Face repository.
 
+mod clip;
 mod decoder;
 mod encoder;
 mod error;
@@ -32,6 +33,7 @@ mod report;
 mod scaling;
 mod tiling;
 
+pub use self::clip::{ClipReader, ClipWriter, FrameRate, WriteOptions};
 pub use self::decoder::Decoder;
 pub use self::encoder::Encoder;
 pub use self::error::{Error, Result};

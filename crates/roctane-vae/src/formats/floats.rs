@@ -29,6 +29,9 @@ pub(crate) fn to_f32(dtype: DType, bytes: &[u8]) -> Result<Vec<f32>, String> {
 
 /// Writes `values` in little-endian order.
 pub(crate) fn write(stream: &mut dyn Write, values: &[f32]) -> io::Result<()> {
+    if cfg!(target_endian = "little") {
+        return stream.write_all(bytemuck::cast_slice(values));
+    }
     let bytes = |chunk: &[f32]| chunk.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
     values.chunks(1 << 16).try_for_each(|chunk| stream.write_all(&bytes(chunk)))
 }

@@ -5,9 +5,10 @@ pub(crate) mod host;
 pub(crate) mod json;
 pub(crate) mod npy;
 pub(crate) mod output;
-#[cfg(feature = "pictures")]
+#[cfg_attr(not(feature = "pictures"), path = "picture/absent.rs")]
 pub(crate) mod picture;
 pub(crate) mod tensors;
+pub(crate) mod y4m;
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -19,6 +20,12 @@ use crate::{Error, Result};
 
 /// The most values in a latent or an image: 4 GiB as f32, and more than a picture of 16384 px a side.
 pub(crate) const MAX_VALUES: usize = 1 << 30;
+
+/// The most pixels in a picture or a frame that is read: 16384 a side.
+pub(crate) const MAX_PIXELS: u64 = 1 << 28;
+
+/// The most frames in a batch of clips: over an hour at 24 a second, and each has a number of five digits.
+pub(crate) const MAX_FRAMES: usize = 100_000;
 
 /// Values in row-major order, with their shape.
 #[derive(Debug, PartialEq)]
@@ -77,6 +84,17 @@ pub(crate) fn ncthw(what: &str, shape: &[usize]) -> std::result::Result<[usize; 
         [batch, channels, height, width] => Ok([batch, channels, 1, height, width]),
         [batch, channels, frames, height, width] => Ok([batch, channels, frames, height, width]),
         _ => Err(format!("the {what} has the shape {shape:?}, but needs batch, channels, frames, height and width")),
+    }
+}
+
+/// The channels that pixels are read into: RGB, unless they can be the `wanted` one or four without loss. If none are
+/// wanted, alpha is kept.
+pub(crate) fn channels_to_read(wanted: Option<usize>, has_colour: bool, has_alpha: bool) -> usize {
+    match wanted {
+        Some(1) if !has_colour => 1,
+        Some(4) => 4,
+        None if has_alpha => 4,
+        _ => 3,
     }
 }
 

@@ -42,12 +42,17 @@ fn follow_links(path: &Path) -> PathBuf {
     std::iter::successors(Some(path.to_owned()), target).take(MOST_LINKS + 1).last().unwrap_or_default()
 }
 
+pub(crate) fn check_name(path: &Path) -> Result<()> {
+    if path.to_string_lossy().ends_with(is_separator) {
+        return Err(Error::file(path, "this names a folder; give the name of a file"));
+    }
+    Ok(())
+}
+
 impl Pending {
     /// Fails if `path` could not be written, so this is also the check that runs before long work.
     pub fn create(path: &Path) -> Result<Self> {
-        if path.to_string_lossy().ends_with(is_separator) {
-            return Err(Error::file(path, "this names a folder; give the name of a file"));
-        }
+        check_name(path)?;
         let destination = follow_links(path);
         let permissions = match fs::metadata(&destination) {
             Ok(old) if !old.is_file() => return Err(Error::file(path, "the output exists and is not a regular file")),
@@ -70,6 +75,15 @@ impl Pending {
             let _ = file.set_permissions(permissions);
         }
         Ok(Self { file, names: Filled { temporary, destination } })
+    }
+
+    /// For contents that come in parts. [`close`](Self::close) ends them.
+    pub fn write(&mut self, part: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
+        part(&mut self.file).map_err(Error::writing(&self.names.destination))
+    }
+
+    pub fn close(self) -> Result<Filled> {
+        self.fill(|_| Ok(()))
     }
 
     pub fn fill(self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<Filled> {

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use roctane::WeightFile;
+use roctane::{DType, WeightFile};
 use serde_json::{Map, Value, json};
 
 use super::{Array, floats, value_count};
@@ -26,27 +26,37 @@ pub(crate) fn only_name<'a>(file: &'a WeightFile, what: &str) -> Result<&'a str>
     Err(Error::file(file.path(), problem))
 }
 
-pub(crate) fn read(file: &WeightFile, name: &str) -> Result<Array> {
+/// The shape and type of a tensor of floats.
+pub(crate) fn describe<'a>(file: &'a WeightFile, name: &str) -> Result<(&'a [usize], DType)> {
     let refuse = |problem| Error::file(file.path(), problem);
     let info = file.info(name).ok_or_else(|| refuse(format!("{name:?} is missing")))?;
     let no_float = || refuse(format!("{name:?} has the type {:?}; save it as floats", info.dtype_name()));
-    let dtype = info.dtype().filter(|&dtype| floats::is_float(dtype)).ok_or_else(no_float)?;
-    value_count(info.shape()).map_err(refuse)?;
-    Ok(Array { shape: info.shape().to_vec(), values: floats::to_f32(dtype, &file.read(name)?).map_err(refuse)? })
+    Ok((info.shape(), info.dtype().filter(|&dtype| floats::is_float(dtype)).ok_or_else(no_float)?))
 }
 
-/// Writes f32 tensors, each given as its name, shape and values, with no copy of them in memory.
-pub(crate) fn write(stream: &mut dyn Write, tensors: &[(&str, &[usize], &[f32])]) -> io::Result<()> {
+pub(crate) fn read(file: &WeightFile, name: &str) -> Result<Array> {
+    let refuse = |problem| Error::file(file.path(), problem);
+    let (shape, dtype) = describe(file, name)?;
+    value_count(shape).map_err(refuse)?;
+    Ok(Array { shape: shape.to_vec(), values: floats::to_f32(dtype, &file.read(name)?).map_err(refuse)? })
+}
+
+/// All that comes before the values of f32 tensors with these names and shapes.
+pub(crate) fn header<'a>(tensors: impl IntoIterator<Item = (&'a str, &'a [usize])>) -> Vec<u8> {
     let mut header = Map::new();
     let mut end = 0;
-    for (name, shape, values) in tensors {
+    for (name, shape) in tensors {
         let start = end;
-        end += size_of_val(*values);
+        end += shape.iter().product::<usize>() * size_of::<f32>();
         header.insert(name.to_string(), json!({ "dtype": "F32", "shape": shape, "data_offsets": [start, end] }));
     }
     let mut header = Value::Object(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
-    stream.write_all(&(header.len() as u64).to_le_bytes())?;
-    stream.write_all(&header)?;
+    [&(header.len() as u64).to_le_bytes(), header.as_slice()].concat()
+}
+
+/// Writes f32 tensors, each given as its name, shape and values, with no copy of them in memory.
+pub(crate) fn write(stream: &mut dyn Write, tensors: &[(&str, &[usize], &[f32])]) -> io::Result<()> {
+    stream.write_all(&header(tensors.iter().map(|&(name, shape, _)| (name, shape))))?;
     tensors.iter().try_for_each(|(_, _, values)| floats::write(stream, values))
 }

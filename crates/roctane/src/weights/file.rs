@@ -111,6 +111,18 @@ impl WeightFile {
         Ok(bytes)
     }
 
+    /// As [`read`](Self::read), for `len` of the tensor's bytes from `offset` on.
+    #[doc(hidden)]
+    pub fn read_some(&self, name: &str, offset: usize, len: usize) -> Result<Vec<u8>> {
+        let info = self.require(name)?;
+        if offset.saturating_add(len) > info.byte_len() {
+            return Err(self.invalid(format!("has no {len} bytes from {offset} on in `{name}`")));
+        }
+        let mut bytes = self.zeroed(len)?;
+        self.read_part(name, info, offset, &mut bytes)?;
+        Ok(bytes)
+    }
+
     /// Fills `out` with a tensor's row-major bytes from `offset` on.
     pub(super) fn read_part(&self, name: &str, info: &WeightInfo, offset: usize, out: &mut [u8]) -> Result<()> {
         match &info.order {

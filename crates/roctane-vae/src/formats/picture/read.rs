@@ -1,35 +1,20 @@
-//! PNG, JPEG and WebP.
+//! Pictures to planes.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use image::codecs::png::{CompressionType, FilterType, PngEncoder};
 use image::metadata::Orientation;
-use image::{
-    DynamicImage, ExtendedColorType, ImageDecoder, ImageEncoder, ImageError, ImageFormat, ImageReader, Limits,
-};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
-use super::{Array, failed_download, host, open, read_start};
+use crate::formats::{Array, MAX_PIXELS, channels_to_read, failed_download, host, open, read_start};
 use crate::{Error, Result};
 
-/// 16384 px a side.
-const MAX_PIXELS: u64 = 1 << 28;
-
-/// Reads a picture as upright planes from -1 to 1: RGB, unless it can be the `wanted` one or four without loss.
-/// Its first bytes, not its name, say which format it is.
-pub(crate) fn read(path: &Path, wanted: usize) -> Result<Array> {
-    let (file, length) = open(path)?;
-    let reader = ImageReader::new(BufReader::new(file)).with_guessed_format().map_err(Error::reading(path))?;
-    if !reader.format().is_some_and(|format| format.reading_enabled()) {
-        let other = "this is not a PNG, JPEG or WebP picture; convert it to one of them";
-        return Err(Error::file(path, failed_download(&read_start(path, 64)?).unwrap_or(other)));
-    }
-    if reader.format() == Some(ImageFormat::Jpeg) && find_jpeg_end(BufReader::new(open(path)?.0)).is_err() {
-        return Err(Error::file(path, "the JPEG is damaged or truncated: it has no end marker; copy it again"));
-    }
+/// Reads a picture as upright planes from -1 to 1, as many as [`channels_to_read`] gives.
+pub(crate) fn read(path: &Path, wanted: Option<usize>) -> Result<Array> {
+    let (reader, length) = recognise(path)?;
     let picture = decode(reader, length).map_err(|problem| Error::file(path, problem))?;
-    let channels = if wanted == 4 || (wanted == 1 && !picture.color().has_color()) { wanted } else { 3 };
+    let channels = channels_to_read(wanted, picture.color().has_color(), picture.color().has_alpha());
     let shape = vec![channels, picture.height() as usize, picture.width() as usize];
     let values = match (channels, picture.color().bytes_per_pixel() / picture.color().channel_count()) {
         (1, 1) => planes(&picture.into_luma8(), channels, u8::MAX.into()),
@@ -42,11 +27,41 @@ pub(crate) fn read(path: &Path, wanted: usize) -> Result<Array> {
     Ok(Array { shape, values: values.map_err(|problem| Error::file(path, problem))? })
 }
 
-fn decode(mut reader: ImageReader<BufReader<File>>, length: u64) -> std::result::Result<DynamicImage, String> {
-    let damaged = |error: ImageError| format!("the picture is damaged or truncated: {}", error.to_string().trim());
+/// The upright height and width, from the header.
+pub(crate) fn size(path: &Path) -> Result<[usize; 2]> {
+    let mut decoder = recognise(path)?.0.into_decoder().map_err(|error| Error::file(path, damaged(error)))?;
+    let (width, height) = decoder.dimensions();
+    let sides = match decoder.orientation() {
+        Ok(
+            Orientation::Rotate90 | Orientation::Rotate270 | Orientation::Rotate90FlipH | Orientation::Rotate270FlipH,
+        ) => [width, height],
+        _ => [height, width],
+    };
+    Ok(sides.map(|side| side as usize))
+}
+
+/// A reader, and the file's length. Its first bytes, not its name, say which format it is.
+fn recognise(path: &Path) -> Result<(ImageReader<BufReader<File>>, u64)> {
+    let (file, length) = open(path)?;
+    let mut reader = ImageReader::new(BufReader::new(file)).with_guessed_format().map_err(Error::reading(path))?;
+    if !reader.format().is_some_and(|format| format.reading_enabled()) {
+        let other = "this is not a PNG, JPEG or WebP picture; convert it to one of them";
+        return Err(Error::file(path, failed_download(&read_start(path, 64)?).unwrap_or(other)));
+    }
+    if reader.format() == Some(ImageFormat::Jpeg) && find_jpeg_end(BufReader::new(open(path)?.0)).is_err() {
+        return Err(Error::file(path, "the JPEG is damaged or truncated: it has no end marker; copy it again"));
+    }
     let mut limits = Limits::default();
     limits.max_alloc = Some(8 * MAX_PIXELS);
     reader.limits(limits);
+    Ok((reader, length))
+}
+
+fn damaged(error: ImageError) -> String {
+    format!("the picture is damaged or truncated: {}", error.to_string().trim())
+}
+
+fn decode(reader: ImageReader<BufReader<File>>, length: u64) -> std::result::Result<DynamicImage, String> {
     let is_jpeg = reader.format() == Some(ImageFormat::Jpeg);
     let mut decoder = reader.into_decoder().map_err(damaged)?;
     let (width, height) = decoder.dimensions();
@@ -95,34 +110,4 @@ fn planes<T: Copy + Into<f32>>(pixels: &[T], channels: usize, white: f32) -> std
         values.extend(pixels.chunks_exact(channels).map(|pixel| pixel[channel].into() / white * 2.0 - 1.0));
     }
     Ok(values)
-}
-
-/// The PNG colour type for a number of channels.
-pub(crate) fn colour_type(channels: usize) -> Option<ExtendedColorType> {
-    match channels {
-        1 => Some(ExtendedColorType::L8),
-        3 => Some(ExtendedColorType::Rgb8),
-        4 => Some(ExtendedColorType::Rgba8),
-        _ => None,
-    }
-}
-
-/// Writes planes from -1 to 1 as an 8-bit PNG, clamping what lies outside.
-pub(crate) fn write_png(
-    stream: &mut dyn Write,
-    [channels, height, width]: [usize; 3],
-    planes: &[f32],
-) -> io::Result<()> {
-    let colour = colour_type(channels).ok_or(io::ErrorKind::InvalidInput)?;
-    let mut pixels = host::zeros(planes.len()).map_err(io::Error::other)?;
-    // The encoder gathers its output in a vector that doubles, and may keep a second, uncompressed one.
-    host::check_free(3 * planes.len()).map_err(io::Error::other)?;
-    for (channel, plane) in planes.chunks_exact(height * width).enumerate() {
-        for (pixel, value) in pixels.chunks_exact_mut(channels).zip(plane) {
-            pixel[channel] = ((value + 1.0) * 127.5).round() as u8;
-        }
-    }
-    // Tighter compression would take longer than the decode.
-    let encoder = PngEncoder::new_with_quality(stream, CompressionType::Fast, FilterType::Adaptive);
-    encoder.write_image(&pixels, width as u32, height as u32, colour).map_err(io::Error::other)
 }
