@@ -1,6 +1,7 @@
 //! Models, latents and pictures as people have them, good and bad.
 
 pub mod allocations;
+mod clips;
 mod decoding;
 mod flux;
 mod formats;
@@ -9,6 +10,7 @@ mod models;
 pub mod mutations;
 mod pictures;
 mod ranges;
+mod y4m;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;

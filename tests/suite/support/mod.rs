@@ -105,3 +105,18 @@ pub fn folder_or_skip(variable: &str) -> Option<PathBuf> {
 pub fn rocm() -> Option<PathBuf> {
     folder_or_skip("ROCTANE_TEST_ROCM")
 }
+
+/// What the real ffmpeg prints, run in `folder` with the arguments in `line` and with `input`. `None` after [`skip`].
+#[track_caller]
+pub fn ffmpeg(folder: &std::path::Path, line: &str, input: &[u8]) -> Option<Vec<u8>> {
+    let stdin = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&stdin, input).unwrap();
+    let mut command = std::process::Command::new("ffmpeg");
+    command.args(["-v", "error"]).args(line.split_whitespace()).current_dir(folder).stdin(stdin.reopen().unwrap());
+    let Ok(output) = command.output() else {
+        skip("ffmpeg");
+        return None;
+    };
+    assert!(output.status.success(), "ffmpeg {line}: {}", String::from_utf8_lossy(&output.stderr));
+    Some(output.stdout)
+}
