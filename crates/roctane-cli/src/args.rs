@@ -1,18 +1,14 @@
 //! The arguments that several commands share.
 
-use std::fs;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::str::FromStr;
 
-use roctane::{AllocatorKind, ByteSize, ConvPolicy, DType, Device, DeviceOptions, WeightFile};
+use roctane::{ALIGNMENT, AllocatorKind, ByteSize, ConvPolicy, DType, Device, DeviceOptions};
 use roctane_vae::{Model, Options, Precision};
 
 use crate::Result;
 use crate::terminal::Bar;
-
-/// As for a picture that is read. A larger batch is refused before its input is made.
-const MAX_PIXELS: usize = 1 << 28;
 
 /// How a VAE runs on the device.
 #[derive(clap::Args)]
@@ -37,6 +33,17 @@ fn policy(text: &str) -> roctane::Result<Result<ConvPolicy, String>> {
 impl Compute {
     pub fn open(&self, options: DeviceOptions) -> Result<Device> {
         self.resources.open(self.conv.clone().transpose()?.into_iter().fold(options, DeviceOptions::conv_policy))
+    }
+
+    /// Opens the device, and loads a network onto it.
+    pub fn load<T>(
+        &self,
+        options: DeviceOptions,
+        load: impl FnOnce(&Device) -> roctane_vae::Result<T>,
+    ) -> Result<(Device, T)> {
+        let device = self.open(options)?;
+        let network = load(&device)?;
+        Ok((device, network))
     }
 
     pub fn load_options(&self) -> Options<'static> {
@@ -64,6 +71,10 @@ pub struct Resources {
 impl Resources {
     pub fn open(&self, mut options: DeviceOptions) -> Result<Device> {
         if let Some(ByteSize(bytes)) = self.memory_budget {
+            if (1..ALIGNMENT).contains(&bytes) {
+                let problem = format!("the memory budget is {bytes} bytes, in which nothing fits");
+                return Err(format!("{problem}; raise the budget, or give it a unit, as in {bytes}G").into());
+            }
             options = options.memory_budget(bytes);
         }
         if let Some(kind) = self.allocator {
@@ -107,40 +118,7 @@ impl FromStr for Size {
     }
 }
 
-impl Size {
-    pub fn latent_shape(self, model: &Model, batch: usize) -> Result<[usize; 4]> {
-        let Self { width, height } = self;
-        let factor = model.spatial_factor();
-        if !width.is_multiple_of(factor) || !height.is_multiple_of(factor) {
-            return Err(
-                format!("this model's images have sides that are multiples of {factor}, not {width}x{height}").into()
-            );
-        }
-        if batch.saturating_mul(width).saturating_mul(height) > MAX_PIXELS {
-            return Err(format!("{batch} images of {width}x{height} are past the limit of {MAX_PIXELS} pixels").into());
-        }
-        Ok([batch, model.latent_channels(), height / factor, width / factor])
-    }
-}
-
 pub fn open_model(source: &Path) -> Result<Model> {
     let bar = Bar::bytes("downloading");
     Ok(Model::open_with_progress(source, |progress| bar.show(progress))?)
-}
-
-/// Inputs and outputs share an extension, so one slip could cost a model or a latent.
-pub fn refuse_to_overwrite(out: &Path, inputs: &[&Path]) -> Result {
-    let Ok(target) = fs::canonicalize(out) else { return Ok(()) };
-    if let Some(input) = inputs.iter().find(|input| fs::canonicalize(input).is_ok_and(|input| input == target)) {
-        return Err(format!("--out would overwrite the input {}; give another name", input.display()).into());
-    }
-    // A model that was named by its folder is no input by name. What is written with this ending has one tensor.
-    if has_extension(out, "safetensors") && WeightFile::open(out).is_ok_and(|old| old.names().count() > 1) {
-        return Err(format!("--out would overwrite the weights in {}; give another name", out.display()).into());
-    }
-    Ok(())
-}
-
-pub fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
 }

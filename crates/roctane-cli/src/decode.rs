@@ -4,13 +4,19 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use roctane::{Device, DeviceOptions};
-use roctane_vae::{Decoder, Image, Latent, LatentRange, Padding, Scaling};
+use roctane_vae::{Decoder, Latent, LatentRange, Model, Padding, Scaling, VideoLatent};
 
 use crate::Result;
 use crate::args::{self, Compute};
+use crate::batch::{Batch, Job, Kinds};
+use crate::output::{self, Output, Pixels, Protected};
 use crate::summary::Summary;
 use crate::terminal::Bar;
 
+const KINDS: Kinds =
+    Kinds { inputs: &["latent", "safetensors", "npy", "pt", "pth"], outputs: output::FORMATS, takes_frames: false };
+
+/// Past this size, a latent is read only once its model has admitted its shape.
 const LARGE_LATENT: u64 = 32 << 20;
 
 #[derive(clap::Args)]
@@ -19,27 +25,25 @@ pub struct Args {
     #[arg(long)]
     model: PathBuf,
 
-    /// A safetensors or PyTorch file of one tensor, a ComfyUI .latent, or a .npy
-    #[arg(long)]
-    latent: PathBuf,
+    /// Safetensors or PyTorch files of one tensor, ComfyUI .latent files, .npy files, or folders of them
+    #[arg(long, required = true, num_args = 1..)]
+    latent: Vec<PathBuf>,
 
-    /// A .png (numbered, for a batch), or a .safetensors file for the unclamped f32 values
-    #[arg(long)]
-    out: PathBuf,
+    #[command(flatten)]
+    pixels: Pixels,
 
-    /// The values are the sampler's: undo the model's scale and shift
-    #[arg(long)]
-    scaled: bool,
-
-    /// The scale and shift, where the model does not give them: sd15, sdxl, sd3, flux1 or SCALE[:SHIFT]
-    #[arg(long)]
-    scaling: Option<Scaling>,
+    #[command(flatten)]
+    range: Range,
 
     /// What convolutions read past the border: zeros, reflect (if the VAE was trained so) or circular (for textures)
     #[arg(long, default_value = "zeros")]
     padding: Padding,
 
-    /// Print what ran as one JSON object
+    /// Keep a ComfyUI latent's prompt and workflow out of the PNG
+    #[arg(long)]
+    no_workflow: bool,
+
+    /// Print what ran as one JSON object for each input
     #[arg(long)]
     json: bool,
 
@@ -47,30 +51,61 @@ pub struct Args {
     compute: Compute,
 }
 
-pub fn run(args: Args, options: DeviceOptions) -> Result {
-    let range = if args.scaled { LatentRange::Sampler } else { LatentRange::Vae };
-    // The latent comes first, since the model may need a download. A large one waits for the model to admit its shape.
-    let is_large = args.latent.metadata().is_ok_and(|file| file.len() > LARGE_LATENT);
-    let early = (!is_large).then(|| Latent::read(&args.latent, range)).transpose()?;
-    let mut model = args::open_model(&args.model)?;
-    let latent = early.map_or_else(|| model.read_latent(&args.latent, range), Ok)?;
-    if let Some(scaling) = args.scaling {
-        if !args.scaled && !model.is_tiny() {
-            return Err("this model applies --scaling only to a sampler's latent; add --scaled, or leave it out".into());
-        }
-        model = model.with_scaling(scaling);
-    }
-    let shape = model.decoded_shape(&latent)?;
-    args::refuse_to_overwrite(&args.out, &[&args.model, &args.latent])?;
-    Image::check_writable(&args.out, shape)?;
+/// Which range a latent is in.
+#[derive(clap::Args)]
+pub struct Range {
+    /// The values are the sampler's: undo the model's scale and shift
+    #[arg(long)]
+    scaled: bool,
 
-    let device = args.compute.open(options)?;
-    let decoder = Decoder::load(&device, &model, args.compute.load_options().padding(args.padding))?;
-    to_file(&device, &decoder, &latent, &args.out)?.show(args.json)
+    /// The scale and shift, where the model does not give them: sd15, sdxl, sd3, flux1 or SCALE[:SHIFT]
+    #[arg(long)]
+    scaling: Option<Scaling>,
 }
 
-pub fn to_file<'a>(device: &'a Device, decoder: &Decoder, latent: &Latent, out: &Path) -> Result<Summary<'a>> {
+impl Range {
+    pub fn of_latents(&self) -> LatentRange {
+        if self.scaled { LatentRange::Sampler } else { LatentRange::Vae }
+    }
+
+    pub fn apply(&self, model: Model) -> Result<Model> {
+        match self.scaling {
+            Some(_) if !self.scaled && !model.is_tiny() => {
+                Err("this model applies --scaling only to a sampler's latent; add --scaled, or leave it out".into())
+            }
+            scaling => Ok(scaling.into_iter().fold(model, Model::with_scaling)),
+        }
+    }
+}
+
+pub fn run(args: Args, options: DeviceOptions) -> Result {
+    let (range, Pixels { out, format, .. }) = (args.range.of_latents(), &args.pixels);
+    let batch = Batch::new(&args.model, &args.latent, out, format.as_deref(), &KINDS)?;
+    let is_small = |input: &&Path| !input.metadata().is_ok_and(|file| file.len() > LARGE_LATENT);
+    if let Some(input) = batch.input_before(&args.model).filter(is_small) {
+        VideoLatent::read(input, range)?;
+    }
+    let model = args.range.apply(args::open_model(&args.model)?)?;
+    let output = |job: &Job, shape: &[usize], text: &[(String, String)], protected: &Protected| {
+        let options = args.pixels.options(None).text(if args.no_workflow { &[] } else { text });
+        Output::new(&job.out, shape, options, protected)
+    };
+    let load_options = || args.compute.load_options().padding(args.padding);
+    batch.run(
+        args.json,
+        |job, protected| {
+            let latent = model.read_latent(&job.input, range)?;
+            Ok((output(job, &model.decoded_shape(&latent)?, latent.text(), protected)?, latent))
+        },
+        || args.compute.load(options.clone(), |device| Decoder::load(device, &model, load_options())),
+        |(device, decoder), (output, latent), _| stills(device, decoder, &latent, output),
+    )
+}
+
+pub fn stills(device: &Device, decoder: &Decoder, latent: &Latent, output: Output) -> Result<Summary> {
     let start = Instant::now();
     let (image, report) = decoder.decode_with_progress(latent, Bar::steps("decoding").follow())?;
-    Ok(Summary { device, report, elapsed: start.elapsed(), shape: image.shape(), outputs: image.write(out)? })
+    let elapsed = start.elapsed();
+    let ((), outputs) = output.fill(|sink| sink(image))?;
+    Ok(Summary { device: device.clone(), report, elapsed, shape: output.shape, outputs })
 }

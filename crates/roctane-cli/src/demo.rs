@@ -4,9 +4,9 @@ use std::env;
 use std::path::PathBuf;
 
 use roctane::{Device, DeviceOptions, Selector, WeightFile};
-use roctane_vae::{Decoder, Image, Latent, LatentRange, Model, Options, Precision};
+use roctane_vae::{Decoder, Latent, LatentRange, Model, Options, Precision, WriteOptions};
 
-use crate::args::refuse_to_overwrite;
+use crate::output::{self, Output, Protected};
 use crate::{Result, decode, terminal};
 
 const WEIGHTS: &[u8] = include_bytes!("../demo/mini-kl/diffusion_pytorch_model.safetensors");
@@ -17,7 +17,7 @@ const SIMULATOR: &str = "sim:gfx1100";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A .png or a .safetensors file
+    /// A .png, .jpg, .webp or .safetensors file
     #[arg(long, default_value = "demo.png")]
     out: PathBuf,
 
@@ -29,13 +29,13 @@ pub struct Args {
 pub fn run(args: Args, selector: Option<Selector>) -> Result {
     let model = Model::from_weights(WeightFile::from_memory("the demo model", WEIGHTS)?, Some(CONFIG))?;
     let latent = Latent::from_safetensors(&WeightFile::from_memory("the demo latent", LATENT)?, LatentRange::Vae)?;
-    refuse_to_overwrite(&args.out, &[])?;
-    Image::check_writable(&args.out, model.decoded_shape(&latent)?)?;
+    output::check_json(&args.out, args.json)?;
+    let output = Output::new(&args.out, &model.decoded_shape(&latent)?, WriteOptions::new(), &Protected::default())?;
 
     let device = open(selector)?;
     // The simulator is several times faster at f32 than at the matrix units' types.
     let decoder = Decoder::load(&device, &model, Options::new().precision(Precision::F32))?;
-    decode::to_file(&device, &decoder, &latent, &args.out)?.show(args.json)
+    decode::stills(&device, &decoder, &latent, output)?.show(None, args.json)
 }
 
 /// A device that the user named is never replaced.

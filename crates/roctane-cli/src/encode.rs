@@ -3,13 +3,21 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use roctane::DeviceOptions;
-use roctane_vae::{Encoder, Image, Latent, LatentRange, Padding};
+use roctane::{Device, DeviceOptions};
+use roctane_vae::{ClipReader, Encoder, Image, Latent, LatentRange, Model, Padding};
 
 use crate::Result;
 use crate::args::{self, Compute};
+use crate::batch::{Batch, Job, Kinds};
+use crate::output::{Protected, has_extension};
 use crate::summary::Summary;
 use crate::terminal::{self, Bar};
+
+const KINDS: Kinds = Kinds {
+    inputs: &["png", "jpg", "jpeg", "webp", "y4m", "safetensors"],
+    outputs: &["safetensors", "latent", "npy"],
+    takes_frames: true,
+};
 
 const FLUX2_CHANNELS: usize = 32;
 
@@ -19,19 +27,23 @@ pub struct Args {
     #[arg(long)]
     model: PathBuf,
 
-    /// A PNG, JPEG or WebP picture, or a .safetensors file of one tensor from -1 to 1
-    #[arg(long)]
-    image: PathBuf,
+    /// PNG, JPEG or WebP pictures, .safetensors files of one tensor from -1 to 1, or folders of them
+    #[arg(long, required = true, num_args = 1..)]
+    image: Vec<PathBuf>,
 
-    /// A .safetensors file, a ComfyUI .latent, or a .npy
+    /// A .safetensors file, a ComfyUI .latent, a .npy, or a folder
     #[arg(long)]
     out: PathBuf,
+
+    /// What to write into a folder [default: safetensors]
+    #[arg(long, value_parser = KINDS.outputs.to_vec(), ignore_case = true)]
+    format: Option<String>,
 
     /// What convolutions read past the border: zeros, reflect (if the VAE was trained so) or circular (for textures)
     #[arg(long, default_value = "zeros")]
     padding: Padding,
 
-    /// Print what ran as one JSON object
+    /// Print what ran as one JSON object for each input
     #[arg(long)]
     json: bool,
 
@@ -40,31 +52,56 @@ pub struct Args {
 }
 
 pub fn run(args: Args, options: DeviceOptions) -> Result {
-    args::refuse_to_overwrite(&args.out, &[&args.model, &args.image])?;
-    Latent::check_writable(&args.out)?;
-    // The image comes first, since the model may need a download.
-    let mut image = Image::read(&args.image)?;
-    let model = args::open_model(&args.model)?;
-    if model.encoded_shape(&image).is_err() {
-        image = Image::read_for(&args.image, &model)?;
+    let batch = Batch::new(&args.model, &args.image, &args.out, args.format.as_deref(), &KINDS)?;
+    if let Some(input) = batch.input_before(&args.model) {
+        ClipReader::open(input, None)?;
     }
-    let for_comfy = args::has_extension(&args.out, "latent");
-    let shape = if for_comfy { model.comfy_shape(&image) } else { model.encoded_shape(&image) }?;
+    let model = args::open_model(&args.model)?;
+    let load_options = || args.compute.load_options().padding(args.padding);
+    batch.run(
+        args.json,
+        |job, protected| {
+            check_output(job, protected)?;
+            if job.input.is_dir() {
+                return Err(
+                    format!("several inputs need a folder for --out, such as out/, not {}", job.out.display()).into()
+                );
+            }
+            let image = Image::read_for(&job.input, &model)?;
+            if is_for_comfy(job) { model.comfy_shape(&image) } else { model.encoded_shape(&image) }?;
+            Ok(image)
+        },
+        || args.compute.load(options.clone(), |device| Encoder::load(device, &model, load_options())),
+        |(device, encoder), image, job| stills(device, encoder, &model, &image, job),
+    )
+}
 
-    let device = args.compute.open(options)?;
-    let encoder = Encoder::load(&device, &model, args.compute.load_options().padding(args.padding))?;
-    let start = Instant::now();
+fn check_output(job: &Job, protected: &Protected) -> Result {
+    protected.check(&job.out)?;
+    Ok(Latent::check_writable(&job.out)?)
+}
+
+fn is_for_comfy(job: &Job) -> bool {
+    has_extension(&job.out, &["latent"])
+}
+
+/// Each is a height and a width.
+fn tell_crop(given: [usize; 2], kept: [usize; 2]) {
+    if kept != given {
+        terminal::say(format_args!("cropped {}x{} to its middle {}x{}", given[1], given[0], kept[1], kept[0]));
+    }
+}
+
+fn stills(device: &Device, encoder: &Encoder, model: &Model, image: &Image, job: &Job) -> Result<Summary> {
+    let (start, for_comfy) = (Instant::now(), is_for_comfy(job));
     let encode = if for_comfy { Encoder::encode_for_comfy } else { Encoder::encode_with_progress };
-    let (latent, report) = encode(&encoder, &image, Bar::steps("encoding").follow())?;
-    let elapsed = start.elapsed();
-    latent.write(&args.out)?;
+    let (latent, report) = encode(encoder, image, Bar::steps("encoding").follow())?;
+    let (elapsed, shape) = (start.elapsed(), latent.shape());
+    latent.write(&job.out)?;
 
     let patch_side = (shape[1] / model.latent_channels()).isqrt();
     let ([_, _, height, width], factor) = (image.shape(), model.spatial_factor() * patch_side);
-    let (kept_height, kept_width) = (shape[2] * factor, shape[3] * factor);
-    if (kept_height, kept_width) != (height, width) {
-        terminal::say(format_args!("cropped {width}x{height} to its middle {kept_width}x{kept_height}"));
-    }
+    tell_crop([height, width], [shape[2] * factor, shape[3] * factor]);
     if latent.range() == LatentRange::Sampler {
         terminal::say(match shape[1] {
             FLUX2_CHANNELS => "this latent is for TAEF2 alone; a .latent file would suit the full VAE and ComfyUI too",
@@ -75,5 +112,5 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
             "ComfyUI takes only FLUX.2's packed latents, and packing needs the VAE's batch norm, which was not found",
         );
     }
-    Summary { device: &device, report, elapsed, shape, outputs: vec![args.out] }.show(args.json)
+    Ok(Summary { device: device.clone(), report, elapsed, shape: shape.into(), outputs: vec![job.out.clone()] })
 }

@@ -1,14 +1,18 @@
 //! The `roctane` command: one module a subcommand.
 
 mod args;
+mod batch;
 mod bench;
 mod completions;
 mod decode;
 mod demo;
 mod doctor;
 mod encode;
+mod inspect;
 mod interrupt;
 mod kernels;
+mod network;
+mod output;
 #[cfg(test)]
 mod promises;
 mod summary;
@@ -43,6 +47,8 @@ enum Command {
     Decode(decode::Args),
     /// Encode an image to a latent
     Encode(encode::Args),
+    /// Say what a model or a latent is, and what a decode would need
+    Inspect(inspect::Args),
     /// Report what was found and chosen, and test the device
     Doctor(doctor::Args),
     /// Measure this machine
@@ -72,6 +78,7 @@ fn run(Cli { device, command }: Cli) -> Result {
         Command::Demo(args) => demo::run(args, device),
         Command::Decode(args) => decode::run(args, options),
         Command::Encode(args) => encode::run(args, options),
+        Command::Inspect(args) => inspect::run(args, options),
         Command::Doctor(args) => doctor::run(args, options),
         Command::Bench(args) => bench::run(args, options),
         Command::Tune(args) => tune::run(args, options),

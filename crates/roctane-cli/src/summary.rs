@@ -1,6 +1,6 @@
 //! What a decode or an encode did, for people and for programs.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use roctane::{ByteSize, Device};
@@ -9,17 +9,18 @@ use serde_json::{Value, json};
 
 use crate::{Result, terminal};
 
-pub struct Summary<'a> {
-    pub device: &'a Device,
+pub struct Summary {
+    pub device: Device,
     pub report: Report,
     /// From host memory to host memory, with any kernel compilation.
     pub elapsed: Duration,
-    pub shape: [usize; 4],
+    /// Four axes for stills, and five for clips.
+    pub shape: Vec<usize>,
     pub outputs: Vec<PathBuf>,
 }
 
-impl Summary<'_> {
-    pub fn show(&self, as_json: bool) -> Result {
+impl Summary {
+    pub fn show(&self, input: Option<&Path>, as_json: bool) -> Result {
         let Report { dtype, tiles, peak_bytes, matrix, .. } = self.report;
         let seconds = self.elapsed.as_secs_f64();
         let outputs: Vec<_> = self.outputs.iter().map(|path| path.to_string_lossy()).collect();
@@ -30,6 +31,9 @@ impl Summary<'_> {
             object["seconds"] = seconds.into();
             object["shape"] = json!(self.shape);
             object["outputs"] = json!(outputs);
+            if let Some(input) = input {
+                object["input"] = input.to_string_lossy().into();
+            }
             return terminal::print(object);
         }
         let files = match &outputs[..] {
@@ -37,9 +41,14 @@ impl Summary<'_> {
             one => one.concat(),
         };
         let tiled = if tiles == 1 { String::new() } else { format!(", {tiles} tiles") };
-        let ([_, _, height, width], device, peak) = (self.shape, self.device, ByteSize(peak_bytes));
+        let size = match self.shape[..] {
+            [_, _, frames @ (2..), height, width] => format!("{width}x{height}, {frames} frames"),
+            [.., height, width] => format!("{width}x{height}"),
+            _ => String::new(),
+        };
+        let (device, peak) = (&self.device, ByteSize(peak_bytes));
         terminal::say(format_args!(
-            "wrote {files} ({width}x{height}) in {seconds:.2} s on {device}: {dtype}, {matrix}, peak {peak}{tiled}"
+            "wrote {files} ({size}) in {seconds:.2} s on {device}: {dtype}, {matrix}, peak {peak}{tiled}"
         ));
         Ok(())
     }

@@ -1,15 +1,16 @@
 //! `roctane tune`.
 
 use std::collections::BTreeSet;
+use std::iter;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use roctane::{DType, Device, DeviceOptions, Tuned, TunedMatmul};
-use roctane_vae::{Decoder, Latent, LatentRange};
 use serde_json::{Value, json};
 
 use crate::args::{self, Resources, Size};
+use crate::network::{Extent, Source};
 use crate::{Result, terminal};
 
 #[derive(clap::Args)]
@@ -22,9 +23,8 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', requires = "model")]
     size: Vec<Size>,
 
-    /// Images in each decode
-    #[arg(long, default_value = "1")]
-    batch: NonZeroUsize,
+    #[command(flatten)]
+    extent: Extent,
 
     /// Linear layers whose products to tune, each ROWSxINPUTSxOUTPUTS
     #[arg(long, value_delimiter = ',', value_name = "LAYER")]
@@ -64,8 +64,8 @@ impl Layer {
 }
 
 pub fn run(args: Args, options: DeviceOptions) -> Result {
-    let model = args.model.as_deref().map(args::open_model).transpose()?;
-    let shapes = model.iter().flat_map(|model| args.size.iter().map(|size| size.latent_shape(model, args.batch.get())));
+    let model = args.model.as_deref().map(args::open_model).transpose()?.map(Source::Decoder);
+    let shapes = model.iter().flat_map(|model| args.size.iter().map(|&size| model.input_shape(size, args.extent)));
     let shapes = shapes.collect::<Result<Vec<_>>>()?;
     let device = args.resources.open(options)?;
 
@@ -78,11 +78,10 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     };
     // Only the shapes of a job matter: each op is timed apart, on random values.
     if let Some(model) = &model {
-        let decoder = Decoder::load(&device, model, args.resources.load_options())?;
-        let decode = |&shape: &[usize; 4]| {
-            decoder.decode(&Latent::new(vec![0.0; shape.iter().product()], shape, LatentRange::Vae)?).map(drop)
-        };
-        file = device.tune(|| shapes.iter().try_for_each(decode), |tuned| report(tuned.into()))?;
+        let network = model.load(&device, args.resources.load_options())?;
+        let inputs = shapes.iter().map(|shape| network.input(shape, iter::repeat(0.0))).collect::<Result<Vec<_>>>()?;
+        let job = || inputs.iter().try_for_each(|input| network.run_on_host(input).map(drop));
+        file = device.tune(job, |tuned| report(tuned.into()))?;
     }
     if !args.matmul.is_empty() {
         let dtype = args.resources.dtype(&device)?;

@@ -1,7 +1,7 @@
 //! `roctane bench`: one module a benchmark.
 
 mod conv;
-mod decode;
+mod network;
 mod sample_file;
 mod seeded;
 pub mod timing;
@@ -10,7 +10,7 @@ mod transfer;
 use clap::{Parser, Subcommand};
 use roctane::DeviceOptions;
 
-use self::seeded::Direction;
+use self::network::Job;
 use crate::Result;
 
 #[derive(clap::Args)]
@@ -27,9 +27,9 @@ pub struct Args {
 #[derive(Subcommand)]
 enum Benchmark {
     /// Time VAE decodes
-    Decode(decode::Args),
+    Decode(network::Args),
     /// Time VAE encodes
-    Encode(decode::Args),
+    Encode(network::Args),
     /// Time uploads, downloads and the loading of weights
     Transfer(transfer::Args),
     /// Time each convolution of Stable Diffusion's VAE
@@ -37,16 +37,16 @@ enum Benchmark {
 }
 
 pub fn run(args: Args, options: DeviceOptions) -> Result {
-    match args.benchmark.unwrap_or_else(|| Benchmark::Decode(decode::Args::parse_from(["decode"]))) {
-        Benchmark::Decode(decode) => decode::run(Direction::Decode, decode, options, args.json),
-        Benchmark::Encode(encode) => decode::run(Direction::Encode, encode, options, args.json),
+    match args.benchmark.unwrap_or_else(|| Benchmark::Decode(network::Args::parse_from(["decode"]))) {
+        Benchmark::Decode(decode) => network::run(Job::Decode, decode, options, args.json),
+        Benchmark::Encode(encode) => network::run(Job::Encode, encode, options, args.json),
         Benchmark::Transfer(transfer) => transfer::run(transfer, options, args.json),
         Benchmark::Conv(conv) => conv::run(conv, options, args.json),
     }
 }
 
 /// An empty vector with room for `len` items, or an error where the usual ways would end the process.
-fn host_vector<T>(len: usize) -> Result<Vec<T>> {
+pub fn host_vector<T>(len: usize) -> Result<Vec<T>> {
     let (mut items, size) = (Vec::new(), roctane::ByteSize(len.saturating_mul(size_of::<T>())));
     items
         .try_reserve_exact(len)

@@ -1,9 +1,11 @@
 //! The `roctane` command, run as a user runs it.
 
+mod batches;
 mod bench;
 mod cases;
 mod convolutions;
 mod hub;
+mod inspect;
 #[cfg(target_os = "linux")]
 mod limits;
 mod machine;
@@ -37,7 +39,11 @@ impl Folder {
     }
 
     fn names(&self) -> Vec<String> {
-        let entries = fs::read_dir(&self.0).unwrap();
+        self.names_in(".")
+    }
+
+    fn names_in(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).unwrap();
         let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         names.sort();
         names

@@ -19,7 +19,7 @@ const DECODE: &str = "decode --model @sd --latent @comfy.latent --dtype f32 --ou
 #[case("decode --model @tiny --latent @comfy.latent --out out.png", &["full VAE's", "--scaling"])]
 #[case("decode --model https://example.invalid/vae --latent @comfy.latent --out out.png", &["URL", "owner/name"])]
 #[case("decode --model @sd-encoder --latent @comfy.latent --out out.png", &["no decoder"])]
-#[case("decode --model @sd --latent @comfy.latent --out out.jpg", &["out.jpg", ".png or .safetensors"])]
+#[case("decode --model @sd --latent @comfy.latent --out out.bmp", &["out.bmp", ".png, .jpg"])]
 #[case("decode --model @sd --latent @comfy.latent --out missing/out.png", &["the folder missing does not exist"])]
 #[case("encode --model @sd --image @encode-sd.image.safetensors --out z.npy", &["no encoder"])]
 #[case("encode --model @tiny --image @cases.json --out z.npy", &["cases.json", "not a PNG"])]

@@ -16,6 +16,8 @@ pub struct VideoLatent {
     range: LatentRange,
     /// The values are as ComfyUI's nodes pass them, which for some families is the sampler's range.
     pub(crate) from_comfy: bool,
+    /// Without it, the latent is of stills, and its file has four axes.
+    pub(crate) has_frame_axis: bool,
     text: Text,
 }
 
@@ -24,7 +26,7 @@ impl VideoLatent {
     /// not fit.
     pub fn new(values: Vec<f32>, shape: [usize; 5], range: LatentRange) -> Result<Self> {
         formats::check_values("latent", shape, &values).map_err(Error::Input)?;
-        Ok(Self { shape, values, range, from_comfy: false, text: Text::new() })
+        Ok(Self { shape, values, range, from_comfy: false, has_frame_axis: true, text: Text::new() })
     }
 
     /// Reads the files of [`Latent::read`](crate::Latent::read). One of three or four axes holds stills.
@@ -36,12 +38,14 @@ impl VideoLatent {
         let Stored { array, from_comfy, text } = file::read(path, range)?;
         let shape = formats::ncthw("latent", &array.shape).map_err(refuse)?;
         formats::check_values("latent", shape, &array.values).map_err(refuse)?;
-        Ok(Self { shape, values: array.values, range, from_comfy, text })
+        Ok(Self { shape, values: array.values, range, from_comfy, has_frame_axis: array.shape.len() == 5, text })
     }
 
-    /// As [`Latent::write`](crate::Latent::write), with five axes.
+    /// As [`Latent::write`](crate::Latent::write), with five axes unless it was read with fewer.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        file::write(path.as_ref(), &self.shape, &self.values, self.from_comfy || self.range == LatentRange::Vae)
+        let [batch, channels, _, height, width] = self.shape;
+        let shape: &[usize] = if self.has_frame_axis { &self.shape } else { &[batch, channels, height, width] };
+        file::write(path.as_ref(), shape, &self.values, self.from_comfy || self.range == LatentRange::Vae)
     }
 
     /// Batch, channels, frames, height and width.
@@ -62,6 +66,16 @@ impl VideoLatent {
     /// As [`Latent::text`](crate::Latent::text).
     pub fn text(&self) -> &[(String, String)] {
         &self.text
+    }
+
+    #[doc(hidden)]
+    pub fn is_from_comfy(&self) -> bool {
+        self.from_comfy
+    }
+
+    #[doc(hidden)]
+    pub fn has_frame_axis(&self) -> bool {
+        self.has_frame_axis
     }
 }
 
