@@ -29,6 +29,12 @@ pub(super) fn same(a: &Tensor, b: &Tensor) -> bool {
     a.offset == b.offset && a.shape == b.shape && (0..a.shape.len()).all(steps_alike)
 }
 
+/// A tensor with each repeated axis cut to one entry.
+pub(super) fn distinct(tensor: &Tensor) -> Tensor {
+    let once = |(&extent, &stride): (&usize, &usize)| if stride == 0 { extent.min(1) } else { extent };
+    tensor.view(tensor.shape.iter().zip(&tensor.strides).map(once).collect(), tensor.strides.clone())
+}
+
 /// The order of the axes in which `tensor` is row-major, if it has no gaps and no repeats.
 pub(super) fn dense_order(tensor: &Tensor) -> Option<Dims> {
     let order = tensor.axis_order();

@@ -4,6 +4,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use smallvec::SmallVec;
+
 use super::filters::Derived;
 use super::form::row_major;
 use super::op::Op;
@@ -50,7 +52,7 @@ pub(super) enum Contents {
 pub(super) struct State {
     pub contents: Contents,
     /// The nodes that read it, by id. Those that no longer do are swept out when the list is full.
-    readers: Vec<(u64, Weak<Node>)>,
+    readers: SmallVec<[(u64, Weak<Node>); 2]>,
     /// Its tensor was given to code that may write through it.
     pub is_lent: bool,
     /// The number that every element is.
@@ -88,7 +90,7 @@ impl Node {
             running: Mutex::default(),
             state: Mutex::new(State {
                 contents,
-                readers: Vec::new(),
+                readers: SmallVec::new(),
                 is_lent: false,
                 constant: None,
                 room: None,
@@ -145,6 +147,9 @@ impl Node {
         let mut state = self.state();
         if state.readers.len() == state.readers.capacity() {
             state.readers.retain(|(_, reader)| reader.strong_count() > 0);
+            // A list that stays nearly full would be swept at every op.
+            let live = state.readers.len();
+            state.readers.reserve(live);
         }
         state.readers.push((reader.id, Arc::downgrade(reader)));
         self.is_due.store(matches!(state.contents, Contents::Waiting(_)), Relaxed);

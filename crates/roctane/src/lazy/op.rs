@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::small::SmallProduct;
 use super::value::View;
 use super::{Pointwise, RowNorm, Scoring};
@@ -46,7 +48,7 @@ impl Arg {
 }
 
 /// The operands' types, as [`Pointwise::result_type`] takes them.
-pub(super) fn types(args: &[Arg]) -> Vec<Option<DType>> {
+pub(super) fn types(args: &[Arg]) -> SmallVec<[Option<DType>; 3]> {
     args.iter().map(|arg| arg.view().map(View::dtype)).collect()
 }
 

@@ -86,9 +86,7 @@ impl View {
 
     /// The same with each repeated axis cut to one entry.
     pub fn distinct(&self) -> Self {
-        let once = |(&extent, &stride): (&usize, &usize)| if stride == 0 { extent.min(1) } else { extent };
-        let shape = self.shape().iter().zip(&self.form.strides).map(once).collect();
-        self.with(self.form.view(shape, self.form.strides.clone()))
+        self.with(form::distinct(&self.form))
     }
 
     /// Whether it is expected to lie in row-major order, as most views do.

@@ -37,7 +37,10 @@ impl ConvKind {
 }
 
 fn typed(source: &'static Source, chip: &Chip, dtype: DType) -> Program {
-    Program::new(source, vec![("WAVE", chip.wave_size().into()), ("DTYPE", dtype_code(dtype).into())])
+    // A program is described at every launch, and most gain more defines.
+    let mut defines = Vec::with_capacity(16);
+    defines.extend([("WAVE", chip.wave_size().into()), ("DTYPE", dtype_code(dtype).into())]);
+    Program::new(source, defines)
 }
 
 /// A source whose kernels are told their types as they run.

@@ -68,7 +68,10 @@ impl RocmStorage {
 
     /// Records a pointwise op of that view and `others`.
     fn step(&self, layout: &Layout, op: Pointwise, others: &[Input]) -> Result<Self> {
-        self.device.hold(self.graph().pointwise(op, &[&[(&self.value(layout)?).into()], others].concat()))
+        let first = self.value(layout)?;
+        let mut inputs = [(&first).into(); 3];
+        inputs[1..=others.len()].copy_from_slice(others);
+        self.device.hold(self.graph().pointwise(op, &inputs[..=others.len()]))
     }
 
     fn binary(&self, function: Binary, other: &Self, layout: &Layout, other_layout: &Layout) -> Result<Self> {

@@ -1,6 +1,7 @@
 //! Running an expression through the eager ops, a launch for each step.
 
-use super::{Expression, Pointwise, Step, Term};
+use super::{Expression, Pointwise, Term};
+use crate::lazy::form::distinct;
 use crate::ops::Formula;
 use crate::{Binary, DType, Device, Operand, Result, Tensor};
 
@@ -15,11 +16,7 @@ impl Values<'_> {
     /// The term's tensor, without its repeats: what is computed from a broadcast input stays small.
     fn get(&self, term: Term) -> Option<Tensor> {
         match term {
-            Term::Input(index) => {
-                let input = self.inputs[index];
-                let once = |(&extent, &stride): (&usize, &usize)| if stride == 0 { extent.min(1) } else { extent };
-                Some(input.view(input.shape.iter().zip(&input.strides).map(once).collect(), input.strides.clone()))
-            }
+            Term::Input(index) => Some(distinct(self.inputs[index])),
             Term::Normed => self.normed.clone(),
             Term::Step(index) => self.steps[index].clone(),
             Term::Scalar(_) => None,
@@ -51,7 +48,13 @@ pub(super) fn run(device: &Device, expression: &Expression, inputs: &[&Tensor], 
     }
     for (index, step) in steps.iter().enumerate() {
         let later = &steps[index + 1..];
-        let result = apply(device, step, &values, later.is_empty().then_some(output))?;
+        let tensors = step.operands.map(|term| values.get(term?));
+        let operand = |(term, tensor)| match term {
+            Term::Scalar(scalar) => Some(Operand::Scalar(scalar)),
+            _ => Option::as_ref(tensor).map(Operand::Tensor),
+        };
+        let operands: Vec<_> = step.terms().zip(&tensors).filter_map(operand).collect();
+        let result = step.op.apply(device, &operands, later.is_empty().then_some(output))?;
         values.steps.push(result);
         for term in step.terms().filter(|&term| !later.iter().any(|step| step.terms().any(|read| read == term))) {
             values.release(term);
@@ -60,28 +63,30 @@ pub(super) fn run(device: &Device, expression: &Expression, inputs: &[&Tensor], 
     Ok(())
 }
 
-/// Computes a step into `output`, or else into a new tensor, which it returns.
-fn apply(device: &Device, step: &Step, values: &Values, output: Option<&Tensor>) -> Result<Option<Tensor>> {
-    let mut tensors = step.operands.map(|term| values.get(term?));
-    match (step.op, &tensors[0], output) {
-        (Pointwise::Cast(_), Some(source), Some(output)) => return device.copy(source, output).map(|()| None),
-        (Pointwise::Cast(dtype), Some(source), None) => return device.cast(source, dtype).map(Some),
-        (Pointwise::Select, Some(mask), _) if mask.dtype != DType::U8 => {
-            tensors[0] = Some(device.binary(Binary::NotEqual, mask, 0)?);
+impl Pointwise {
+    /// Computes it into `output`, or else into a new tensor, which it returns. Its operands have been checked.
+    pub(in crate::lazy) fn apply(
+        self,
+        device: &Device,
+        operands: &[Operand],
+        output: Option<&Tensor>,
+    ) -> Result<Option<Tensor>> {
+        let (truth, mask_last);
+        let operands = match (self, operands, output) {
+            (Self::Cast(_), [Operand::Tensor(x)], Some(output)) => return device.copy(x, output).map(|()| None),
+            (Self::Cast(dtype), [Operand::Tensor(x)], None) => return device.cast(x, dtype).map(Some),
+            (Self::Select, &[Operand::Tensor(mask), chosen, otherwise], _) => {
+                let mask = distinct(mask);
+                truth = if mask.dtype == DType::U8 { mask } else { device.binary(Binary::NotEqual, &mask, 0)? };
+                mask_last = [chosen, otherwise, (&truth).into()];
+                &mask_last
+            }
+            _ => operands,
+        };
+        let formula = Formula::new(self.name(), self.function(), operands)?;
+        match output {
+            Some(output) => device.evaluate_into(formula, output).map(|()| None),
+            None => device.evaluate(formula).map(Some),
         }
-        _ => {}
-    }
-    let operand = |(term, tensor)| match term {
-        Term::Scalar(scalar) => Some(Operand::Scalar(scalar)),
-        _ => Option::as_ref(tensor).map(Operand::Tensor),
-    };
-    let mut operands: Vec<Operand> = step.terms().zip(&tensors).filter_map(operand).collect();
-    if step.op == Pointwise::Select {
-        operands.rotate_left(1);
-    }
-    let formula = Formula::new(step.op.name(), step.op.function(), &operands)?;
-    match output {
-        Some(output) => device.evaluate_into(formula, output).map(|()| None),
-        None => device.evaluate(formula).map(Some),
     }
 }

@@ -82,10 +82,10 @@ pub(super) fn plan(nodes: Vec<Arc<Node>>, demand: Demand) -> Vec<Group> {
             continue;
         }
         let (root, op) = (Arc::clone(&entry.node), Arc::clone(&entry.op));
-        let (name, (work, members)) = match (product, &*op) {
-            (Some((ended, members)), _) => ("matmul", (Work::Product(ended.into()), members)),
-            (None, Op::Pointwise(..) | Op::Rows(_)) => (op.name(), pointwise::gather(&mut survey, index)),
-            _ => (op.name(), (Work::Alone(op), Vec::new())),
+        let (name, (work, members)) = match product {
+            Some((ended, members)) => ("matmul", (Work::Product(ended.into()), members)),
+            None if pointwise::may_gather(&survey, &op) => (op.name(), pointwise::gather(&mut survey, index)),
+            None => (op.name(), (Work::Alone(op), Vec::new())),
         };
         let members = members.into_iter().map(|member| Arc::clone(&survey.entries[member].node)).collect();
         let place = place::choose(&mut survey, index);

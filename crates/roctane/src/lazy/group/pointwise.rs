@@ -37,6 +37,22 @@ struct Gathering {
     members: Vec<usize>,
 }
 
+fn is_step(op: &Op) -> bool {
+    matches!(op, Op::Pointwise(..) | Op::Rows(_))
+}
+
+/// Whether an op is a step that reads another. One that stands alone is not worth the host's time for an expression.
+pub(super) fn may_gather(survey: &Survey, op: &Op) -> bool {
+    let mut follows = false;
+    if is_step(op) {
+        op.for_each_input(|input| {
+            let entry = input.node.is_waiting().then(|| survey.find(input.node.id)).flatten();
+            follows |= entry.is_some_and(|at| !survey.entries[at].is_claimed && is_step(&survey.entries[at].op));
+        });
+    }
+    follows
+}
+
 /// The expression that ends at the entry `root`, and the other entries that it claims.
 pub(super) fn gather(survey: &mut Survey, root: usize) -> (Work, Vec<usize>) {
     let (mut group, mut uses) = (Gathering::default(), Vec::new());
@@ -117,7 +133,7 @@ impl Gathering {
 
     fn check(&self, survey: &Survey, index: usize, uses: &[usize]) -> Result<(), &'static str> {
         let (entry, root) = (&survey.entries[index], &survey.entries[self.members[0]]);
-        if entry.is_claimed || !matches!(*entry.op, Op::Pointwise(..) | Op::Rows(_)) {
+        if entry.is_claimed || !is_step(&entry.op) {
             return Err("its kernel can take no more steps");
         }
         if !fuses(&entry.op) || !fuses(&root.op) || root.node.form.is_empty() {

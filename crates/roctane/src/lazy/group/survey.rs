@@ -5,6 +5,8 @@ use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{Demand, Place};
 use crate::lazy::node::Node;
 use crate::lazy::op::Op;
@@ -14,7 +16,7 @@ pub(super) struct Entry {
     /// As it was when the survey was made. Another thread may store the node at any time.
     pub op: Arc<Op>,
     /// The entries that read it, each once.
-    pub readers: Vec<usize>,
+    pub readers: SmallVec<[usize; 2]>,
     is_read: bool,
     /// It is inside a group.
     pub is_claimed: bool,
@@ -60,7 +62,7 @@ impl Survey {
         let mut unseen: BinaryHeap<_> = nodes.into_iter().map(|node| Edge { node, reader: None }).collect();
         let mut entries: Vec<Entry> = Vec::with_capacity(unseen.len());
         while let Some(Edge { node, reader }) = unseen.pop() {
-            let (mut readers, mut is_asked) = (Vec::from_iter(reader), reader.is_none());
+            let (mut readers, mut is_asked) = (SmallVec::from_iter(reader), reader.is_none());
             while let Some(again) = unseen.peek_mut().filter(|edge| edge.node.id == node.id).map(PeekMut::pop) {
                 readers.extend(again.reader);
                 is_asked |= again.reader.is_none();

@@ -6,14 +6,15 @@ mod joins;
 use std::sync::Arc;
 
 pub(super) use growing::Reach;
+use smallvec::SmallVec;
 
-use super::Graph;
 use super::group::{Ended, Group, Work};
 use super::node::Node;
-use super::op::{Attention, Convolution, GroupNorm, Op};
+use super::op::{Arg, Attention, Convolution, GroupNorm, Op, Rows};
 use super::value::View;
+use super::{Graph, Pointwise};
 use crate::sync::lock;
-use crate::{Conv, ConvAlgorithm, Device, Ending, Interpolation, Norm, Resize, Result, Scores, Tensor};
+use crate::{Conv, ConvAlgorithm, Device, Ending, Interpolation, Norm, Operand, Resize, Result, Scores, Tensor};
 
 impl Graph {
     /// Stores the group's root, whose inputs are stored. If it fails, every node is as it was.
@@ -28,7 +29,7 @@ impl Graph {
             Work::Expression(expression, inputs) => {
                 let inputs = inputs.iter().map(|input| self.tensor(input)).collect::<Result<Vec<_>>>()?;
                 let inputs: Vec<_> = inputs.iter().collect();
-                let output = target.output(&inputs)?;
+                let output = target.output(inputs.iter().copied())?;
                 self.working.compute(expression, &inputs, &output).map(|()| output)
             }
             Work::Product(ended) => target.product(ended),
@@ -71,8 +72,8 @@ impl Target<'_> {
     }
 
     /// Its slot, or else new memory.
-    fn output(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        self.slot(inputs.iter().copied())?.map_or_else(|| self.graph.allocate(self.root), Ok)
+    fn output<'t>(&self, inputs: impl IntoIterator<Item = &'t Tensor>) -> Result<Tensor> {
+        self.slot(inputs)?.map_or_else(|| self.graph.allocate(self.root), Ok)
     }
 
     fn alone(&self, op: &Op) -> Result<Tensor> {
@@ -87,7 +88,7 @@ impl Target<'_> {
             Op::Attention(attention) => self.attention(attention),
             Op::Rotate([x, cosines, sines], pairing) => {
                 let operands = [&graph.tensor(x)?, &graph.tensor(cosines)?, &graph.tensor(sines)?];
-                let output = self.output(&operands)?;
+                let output = self.output(operands)?;
                 device.rotate_into(operands, *pairing, &output).map(|()| output)
             }
             Op::Conv(conv) => self.convolution(conv),
@@ -99,8 +100,29 @@ impl Target<'_> {
                 let sizes = [2, 3].map(|axis| Resize::new(form.shape[axis], Interpolation::Nearest));
                 device.interpolate(&graph.tensor(images)?, &sizes)
             }
-            Op::Pointwise(..) | Op::Rows(_) | Op::Product(_) => unreachable!("these have groups of their own kind"),
+            Op::Pointwise(op, args) => self.step(*op, args),
+            Op::Rows(Rows { norm, rows, affine: [weight, bias], .. }) => {
+                let (rows, weight, bias) = (graph.tensor(rows)?, graph.optional(weight)?, graph.optional(bias)?);
+                let (read, affine) = ([&rows].into_iter().chain(&weight).chain(&bias), [&weight, &bias]);
+                let (axis, output) = (rows.shape.len() - 1, self.output(read)?);
+                graph.working.normalize_rows(*norm, &rows, axis, affine.map(Option::as_ref), Some(&output))
+            }
+            Op::Product(_) => unreachable!("it has a group of its own kind"),
         }
+    }
+
+    fn step(&self, op: Pointwise, args: &[Arg]) -> Result<Tensor> {
+        let mut tensors = [None, None, None];
+        for (tensor, arg) in tensors.iter_mut().zip(args) {
+            *tensor = arg.view().map(|view| self.graph.tensor(view)).transpose()?;
+        }
+        let operand = |(arg, tensor)| match arg {
+            &Arg::Scalar(number) => Some(Operand::Scalar(number)),
+            Arg::View(_) => Option::as_ref(tensor).map(Operand::Tensor),
+        };
+        let operands: SmallVec<[_; 3]> = args.iter().zip(&tensors).filter_map(operand).collect();
+        let output = self.output(tensors.iter().flatten())?;
+        op.apply(&self.graph.working, &operands, Some(&output)).map(|_| output)
     }
 
     fn product(&self, ended: &Ended) -> Result<Tensor> {
@@ -126,7 +148,7 @@ impl Target<'_> {
         let graph = self.graph;
         let [queries, keys, values] = [&attention.queries, &attention.keys, &attention.values].map(|x| graph.tensor(x));
         let (queries, keys, values, bias) = (queries?, keys?, values?, graph.optional(&attention.bias)?);
-        let output = self.output(&[&queries, &keys, &values].into_iter().chain(&bias).collect::<Vec<_>>())?;
+        let output = self.output([&queries, &keys, &values].into_iter().chain(&bias))?;
         let scores = bias.iter().fold(attention.scoring.scores(), Scores::biased).output(&output);
         self.device.attention_heads(&queries, &keys, &values, scores)
     }
