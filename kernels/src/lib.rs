@@ -104,5 +104,7 @@ pub static ROTARY: Source = source!("rotary.hip");
 pub static SUM: Source = source!("sum.hip");
 /// Attention of one query a head.
 pub static TOKEN: Source = source!("token.hip");
+/// The steps between a transformer's products.
+pub static TRANSFORMER: Source = source!("transformer.hip");
 /// The plain form of a packed filter.
 pub static UNPACK: Source = source!("unpack.hip");

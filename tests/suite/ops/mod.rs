@@ -13,4 +13,5 @@ mod plan;
 mod quantized;
 pub mod reference;
 mod rotary;
+mod transformer;
 mod views;

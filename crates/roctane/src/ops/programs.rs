@@ -72,6 +72,10 @@ pub(crate) fn rows(chip: &Chip, input: DType) -> Program {
     repeatable(&roctane_kernels::ROWS, chip, Class::of(input), if input == DType::F64 { DType::F32 } else { input })
 }
 
+pub(crate) fn transformer(chip: &Chip, dtype: DType) -> Program {
+    repeatable(&roctane_kernels::TRANSFORMER, chip, Class::Single, dtype)
+}
+
 /// Only the f32 class keeps the functions of the maths `library` apart.
 pub(crate) fn elementwise(chip: &Chip, class: Class, library: bool) -> Program {
     let mut program = repeatable(&roctane_kernels::ELEMENTWISE, chip, class, DType::F32);
@@ -94,6 +98,7 @@ fn general_programs(chip: &Chip) -> Vec<Program> {
     all.extend(BlockFormat::ALL.iter().map(|&format| blocks(chip, DType::F32, Some(format))));
     all.extend([Class::Single, Class::Double].map(|class| general(&roctane_kernels::ROTARY, chip, class)));
     all.extend(FLOATS.into_iter().chain([DType::F64]).map(|dtype| rows(chip, dtype)));
+    all.extend(FLOATS.map(|dtype| transformer(chip, dtype)));
     for class in Class::ALL {
         all.push(elementwise(chip, class, true));
         all.extend([&GENERATE, &INDEX, &REDUCE, &RESAMPLE].map(|source| general(source, chip, class)));

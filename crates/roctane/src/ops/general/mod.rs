@@ -15,4 +15,5 @@ pub(super) mod rows;
 pub(super) mod sort;
 pub(super) mod sum;
 pub(super) mod team;
+mod transformer;
 pub(super) mod walk;

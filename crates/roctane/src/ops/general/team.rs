@@ -19,7 +19,12 @@ pub(crate) struct Teams {
 impl Teams {
     /// For rows of `loads` loads each, whose elements are closer to each other than to the next row's.
     pub fn consecutive(loads: usize) -> Self {
-        Self { size_log2: loads.div_ceil(LOADS).min(THREADS as usize).next_power_of_two().ilog2(), interleaved: 0 }
+        Self::with_members(loads.div_ceil(LOADS))
+    }
+
+    /// Of that many neighbours at least, or of a whole block.
+    pub fn with_members(count: usize) -> Self {
+        Self { size_log2: count.min(THREADS as usize).next_power_of_two().ilog2(), interleaved: 0 }
     }
 
     /// For `rows`, whose operand 1 is the input, of `loads` loads each that lie `stride` elements apart.
@@ -36,8 +41,12 @@ impl Teams {
         Self { size_log2: size.ilog2(), interleaved: interleaved.into() }
     }
 
+    pub fn in_a_block(self) -> usize {
+        THREADS as usize >> self.size_log2
+    }
+
     pub fn blocks(self, rows: usize) -> usize {
-        rows.div_ceil(THREADS as usize >> self.size_log2)
+        rows.div_ceil(self.in_a_block())
     }
 
     /// How many loads of a row one team takes. Rows are divided when there are too few to fill the chip.

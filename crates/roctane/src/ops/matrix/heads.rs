@@ -48,7 +48,8 @@ impl<'a> Scores<'a> {
     }
 
     /// Writes into a view of the result's shape, such as one with its tokens first. It overlaps no operand.
-    pub(crate) fn output(self, output: &'a Tensor) -> Self {
+    #[doc(hidden)]
+    pub fn output(self, output: &'a Tensor) -> Self {
         Self { output: Some(output), ..self }
     }
 }
