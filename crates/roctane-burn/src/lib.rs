@@ -1,6 +1,8 @@
-//! What Roctane adds to Burn's `rocm` device: options in code, a fused GroupNorm and SiLU, and its VAE decoder.
+//! What Roctane adds to Burn's `rocm` device: options in code, a fused GroupNorm and SiLU, and its VAEs.
 //!
 //! The device itself needs no crate but the patched `cubecl` and `burn-cubecl`.
+
+mod vae;
 
 use burn_dispatch::DispatchDevice;
 use burn_tensor::activation::silu;
@@ -9,7 +11,9 @@ pub use roctane;
 use roctane::DeviceOptions;
 pub use roctane_burn_backend::Failure;
 use roctane_burn_backend::{Gpu, Primitive, Roctane};
-pub use roctane_vae::{LatentRange, Model, Options, Precision, Report};
+pub use roctane_vae::{LatentRange, Model, Options, Padding, Precision, Progress, Report, Scaling};
+
+pub use self::vae::{Decoder, Encoder};
 
 /// Why a call failed.
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +36,13 @@ pub enum Error {
     Vae(#[from] roctane_vae::Error),
 }
 
+impl Error {
+    /// Whether a progress callback asked for this failure.
+    pub fn is_cancelled(&self) -> bool {
+        matches!(self, Self::Vae(roctane_vae::Error::Cancelled))
+    }
+}
+
 /// Opens `Device::rocm(index)` with an allocator, a budget and a convolution policy chosen in code.
 ///
 /// It must come before the device's first use, which would open it as the `ROCTANE_*` variables say.
@@ -51,6 +62,18 @@ pub fn runtime(device: &Device) -> Result<roctane::Device, Error> {
 fn primitive<const D: usize>(tensor: Tensor<D>) -> Result<Primitive, Error> {
     let what = || format!("{:?} on {:?}", tensor.dtype(), tensor.device());
     tensor.clone().try_into_primitive::<Roctane>().map_err(|_| Error::NotRocm(what()))
+}
+
+/// Runs one of Roctane's networks, whose result has the type and the axes of its input.
+fn through<const D: usize>(
+    input: Tensor<D>,
+    network: impl FnOnce(&roctane::Tensor) -> roctane_vae::Result<(roctane::Tensor, Report)>,
+) -> Result<(Tensor<D>, Report), Error> {
+    let dtype = input.dtype();
+    let input = primitive(input.without_autodiff())?;
+    let gpu = input.gpu();
+    let (output, report) = network(&gpu.observe(|_| input.get())?)?;
+    Ok((Tensor::from_primitive::<Roctane>(gpu.make(output.shape().to_vec(), dtype, |_| Ok(output))), report))
 }
 
 /// GroupNorm of NCHW images, and SiLU. `weight` and `bias` have an entry for each channel.
@@ -79,29 +102,6 @@ pub fn group_norm_silu(
     let normal = centred.clone() / (centred.square().mean_dim(2) + epsilon).sqrt();
     let per_channel = |vector: Tensor<1>| vector.cast(dtype).reshape([1, channels, 1, 1]);
     silu(normal.cast(dtype).reshape(shape) * per_channel(weight) + per_channel(bias))
-}
-
-/// Roctane's decoder of a [`Model`] on a `rocm` device: fused throughout, and in exact tiles when memory is short.
-#[derive(Debug)]
-pub struct Decoder(roctane_vae::Decoder);
-
-impl Decoder {
-    /// Loads the decoder's weights onto `device`.
-    pub fn load(device: &Device, model: &Model, options: Options<'_>) -> Result<Self, Error> {
-        Ok(Self(roctane_vae::Decoder::load(&runtime(device)?, model, options)?))
-    }
-
-    /// Decodes NCHW latents to images of their type, nominally from -1 to 1. Neither passes through the host.
-    ///
-    /// No gradient flows through it, and the images have no autodiff.
-    pub fn decode(&self, latents: Tensor<4>, range: LatentRange) -> Result<(Tensor<4>, Report), Error> {
-        let dtype = latents.dtype();
-        let latents = primitive(latents.without_autodiff())?;
-        let gpu = latents.gpu();
-        let (images, report) = self.0.decode_tensor(&gpu.observe(|_| latents.get())?, range)?;
-        let images = gpu.make(images.shape().to_vec(), dtype, |_| Ok(images));
-        Ok((Tensor::from_primitive::<Roctane>(images), report))
-    }
 }
 
 #[cfg(doctest)]

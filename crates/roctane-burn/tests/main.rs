@@ -13,6 +13,7 @@ mod gradients;
 mod indexing;
 mod layers;
 mod models;
+mod networks;
 mod patterns;
 mod pointwise;
 mod pretrained;

@@ -14,6 +14,7 @@ mod pipelines;
 mod pretrained;
 mod quantized;
 mod support;
+mod vae;
 
 /// The published tests, as `build.rs` leaves them.
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]

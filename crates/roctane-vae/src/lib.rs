@@ -19,6 +19,8 @@
 //! - `pictures`: images and clips are read and written as PNG, JPEG and WebP.
 //! - `hub`: [`Model::open`] takes the name of a Hugging Face repository.
 
+#[doc(hidden)]
+pub mod any;
 mod clip;
 mod decoder;
 mod encoder;

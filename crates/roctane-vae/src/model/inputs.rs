@@ -87,7 +87,7 @@ impl Model {
 
     /// What to undo so that the decoder takes a latent in `range`: nothing, one scaling, or one for each channel.
     pub(crate) fn scalings(&self, range: LatentRange) -> Result<&[Scaling]> {
-        let channels = self.decoder()?.network.in_channels;
+        let channels = self.latent_channels();
         let refuse = |problem| Error::file(&self.path, problem);
         let scalings = match &self.range {
             SamplerRange::Native(_) | SamplerRange::Converted(_) if range == LatentRange::Sampler => &[],
