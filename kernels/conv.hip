@@ -10,7 +10,10 @@
 // - A row read from LDS serves all the vertical taps from registers.
 // - The filter goes from cache to registers, each wave reading only its own columns. That leaves one barrier a chunk.
 //   With AHEAD it is read a step ahead.
-#include "product.h"
+// - Taps in time only lengthen the run of chunks: the patch goes on from the next frame's address.
+// - With at most LIVE outputs, half of a tile's multiplies are dropped.
+constexpr bool LEAN = NORM >= 0;
+#include "results.h"
 
 constexpr int BLOCK_HEIGHT = WAVES_DOWN * ROWS, WAVE_ROWS = ROWS + KERNEL - 1;
 constexpr int PATCH_WIDTH = TILE_ROWS + KERNEL - 1, PATCH_HEIGHT = BLOCK_HEIGHT + KERNEL - 1;
@@ -43,41 +46,59 @@ struct Stager {
   const T* base;
   u32 first;
   int down, edge;  // from the first piece to that of the next pass, and of the edge pass
-  int channels_left;
-  u32 inside;  // a bit for each pass whose piece is no padding
+  int lowest, highest, mirror;  // the steps that reach the image's first and last rows, and all ones to reflect there
+  Depth depth;
+  u32 inside;  // a bit for each pass whose piece is no zero padding, and 16 bits higher the same for any chunk that is whole
 
   DEVICE int pixel() { return threadIdx.x / 4; }
   DEVICE int channel() { return threadIdx.x % 4 * PIECE; }
   DEVICE int y(int pass) { return pass < EDGE_PASS ? pass * PASS_ROWS + pixel() / TILE_ROWS : pixel() / (KERNEL - 1); }
   DEVICE int x(int pass) { return pass < EDGE_PASS ? pixel() % TILE_ROWS : TILE_ROWS + pixel() % (KERNEL - 1); }
 
-  METHOD Stager(const ProductArgs& args, const Share& share, int block_y, int block_x) {
+  // A border that is not zeros is at most one pixel wide.
+  METHOD Stager(const ProductArgs& args, const Share& share, int block_y, int block_x) : depth(share.start) {
     const int top = block_y - args.pad_top + share.phase_y, left = block_x - args.pad_left + share.phase_x;
+    const int border = LEAN ? ZEROS : args.border, rim = border != ZEROS;
+    const int first_y = top + y(0), first_x = source_of(left + x(0), args.width, border);
     const Strides& strides = args.input_strides;
-    const int base_y = READS_SPARE ? min(max(top, 0), args.height - 1) : top + y(0);
-    const int base_x = READS_SPARE ? min(max(left, 0), args.width - 1) : left + x(0);
-    base = args.input + share.image * strides.image + base_y * strides.y + base_x * strides.x + (READS_SPARE ? 0 : channel());
-    first = (top + y(0) - base_y) * u32(strides.y) + (left + x(0) - base_x) * u32(strides.x) + channel();
+    const int base_y = READS_SPARE ? min(max(top, 0), args.height - 1) : first_y;
+    const int base_x = READS_SPARE ? min(max(left, 0), args.width - 1) : first_x;
+    base = depth.frame + base_y * strides.y + base_x * strides.x + (READS_SPARE ? 0 : depth.channel + channel());
+    first = (first_y - base_y) * u32(strides.y) + (first_x - base_x) * u32(strides.x) + depth.channel + channel();
     down = PASS_ROWS * int(strides.y);
-    edge = (y(EDGE_PASS) - y(0)) * int(strides.y) + (x(EDGE_PASS) - x(0)) * int(strides.x);
-    channels_left = args.channels - channel();
-    inside = 0;
+    edge = (source_of(top + y(EDGE_PASS), args.height, border) - first_y) * u32(strides.y) +
+           (source_of(left + x(EDGE_PASS), args.width, border) - first_x) * u32(strides.x);
+    // A wave stages part of one row, so these steps take no vector registers.
+    const int wave_y = top + wave() * WAVE / (4 * TILE_ROWS);
+    const auto step_to = [&](int row) { return min(max(row - wave_y, -1), PATCH_HEIGHT) * int(strides.y); };
+    lowest = step_to(0), highest = step_to(args.height - 1), mirror = border == REFLECT ? -1 : 0;
+    u32 present = 0;
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
-      const bool in_image = (u32(top + y(pass)) < u32(args.height)) & (u32(left + x(pass)) < u32(args.width));
-      inside |= u32(in_image & (y(pass) < PATCH_HEIGHT) & (channels_left > 0)) << pass;
+      const bool in_rows = u32(top + y(pass) + rim) < u32(args.height + 2 * rim);
+      present |= u32(in_rows & (u32(left + x(pass) + rim) < u32(args.width + 2 * rim)) & (y(pass) < PATCH_HEIGHT)) << pass;
     }
+    inside = (LEAN ? 0 : present << 16) | (has_channels(args) ? present : 0);
   }
 
-  METHOD void advance() {
-    if (READS_SPARE) first += CHUNK;
-    else base += CHUNK;
-    channels_left -= CHUNK;
-    if (channels_left <= 0) inside = 0;
+  METHOD bool has_channels(const ProductArgs& args) const { return channel() < args.channels - depth.channel; }
+
+  METHOD void advance(const ProductArgs& args) {
+    const int last_channel = depth.channel;
+    base += depth.advance(args);
+    if (READS_SPARE) first += depth.channel - last_channel;
+    else base += depth.channel - last_channel;
+    if (!LEAN) inside |= inside >> 16;
+    if (!has_channels(args)) inside &= LEAN ? 0 : ~0xffffu;
+  }
+
+  METHOD int step_down(int pass) const {
+    const int step = pass * down, nearest = min(max(step, lowest), highest);
+    return LEAN ? step : nearest + ((nearest - step) & mirror);
   }
 
   template <int N> METHOD void fetch(Piece (&pieces)[N], int first_pass) const {
     UNROLL for (int i = 0; i < N; i++) {
-      const int pass = first_pass + i, step = pass < EDGE_PASS ? pass * down : edge;
+      const int pass = first_pass + i, step = pass < EDGE_PASS ? step_down(pass) : edge;
       const bool wanted = inside >> pass & 1;
       const u32 bytes = wanted ? (first + step) * u32(sizeof(T)) : 0;
       if (READS_SPARE) pieces[i] = load_as<Piece>(reinterpret_cast<const u8*>(base) + bytes);
@@ -140,7 +161,45 @@ template <int FIRST, int END> DEVICE void multiply_rows(WaveSums& sums, const T*
   if (FIRST < END) keep_order();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) TWO_WAVES conv(const ProductArgs args) {
+// The norm of each pixel, for a block that holds all of its channels. It is that of the rounded values, as a pass of its
+// own would find it.
+DEVICE void write_normed(const Results& results, const Pixels& pixels, const ProductArgs& args, const Share& share) {
+  __shared__ float totals[WAVES_ACROSS][BLOCK_HEIGHT * TILE_ROWS];
+  const auto place = [&](int p) { return (share.wave_down * ROWS + p / LANE_ROWS) * TILE_ROWS + lane_row(p % LANE_ROWS); };
+  UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
+    float squares = 0.f;
+    UNROLL for (int c = 0; c < LANE_RUNS; c++) {
+      float values[RUN], sum = 0.f;
+      unpack(results[c][p], values);
+      UNROLL for (int e = 0; e < RUN; e++) sum = fmaf(values[e], values[e], sum);
+      squares += share.first_column + lane_column(c) < args.out_channels ? sum : 0.f;
+    }
+    squares = sum_across<COLUMN_LANE_BITS>(squares);
+    if ((lane() & COLUMN_LANE_BITS) == 0) totals[share.first_column / TILE_COLUMNS][place(p)] = squares;
+  }
+  lds_barrier();
+  float factors[ROWS * LANE_ROWS];
+  const float per_channel = 1.f / args.out_channels;
+  UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
+    float squares = 0.f;
+    UNROLL for (int across = 0; across < WAVES_ACROSS; across++) squares += totals[across][place(p)];
+    factors[p] = args.norm.factor(squares, per_channel);
+  }
+  UNROLL for (int c = 0; c < LANE_RUNS; c++) {
+    const int column = share.first_column + lane_column(c);
+    float weights[RUN];
+    args.norm.load_weights(min(column, args.out_channels - RUN), weights);
+    const auto output = pixels.in(args.norm.output, args.norm.strides, column, args, share);
+    UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
+      float values[RUN];
+      unpack(results[c][p], values);
+      args.norm.apply(values, factors[p], weights);
+      if (pixels.at[p].inside && column < args.out_channels) store_as(output(pixels.at[p]), pack(values));
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) conv(const ProductArgs args) {
   __shared__ Stages<PATCH_HEIGHT * PATCH_WIDTH> patches;
   alignas(16) __shared__ float affines[2][2 * CHUNK];
 
@@ -162,7 +221,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) TWO_WAVES conv(const Produ
     factors.deposit(affines[1]);
   }
   Piece part[PART_PASSES];
-  stager.advance();
+  stager.advance(args);
   stager.fetch(part, 0);
   factors.fetch(2);
   WaveSums sums;
@@ -176,12 +235,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) TWO_WAVES conv(const Produ
     _Pragma("unroll 1") for (int dx = 0; dx < KERNEL; dx++) {
       const bool last_column = dx == KERNEL - 1;
       const auto stage_part = [&]() {
-        UNROLL for (int i = 0; i < ROWS; i++) settle(sums[i][0]);
+        UNROLL for (int i = 0; i < ROWS; i++)
+          if (LIVE == TILE_COLUMNS) settle(sums[i][0]);
         if (!more) return;
         const float* scales = affines[next] + Stager::channel();
         stager.deposit(part, dx * PART_PASSES, scales, scales + CHUNK, patches[next]);
         if (last_column) {
-          stager.advance();
+          stager.advance(args);
           factors.deposit(affines[now]);
           factors.fetch(chunk + 3);
         }
@@ -210,5 +270,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) TWO_WAVES conv(const Produ
     const int y = p / LANE_ROWS, x = lane_row(p % LANE_ROWS) - lane_row(0);
     pixels.at[p] = {y, x, y < args.out_height - pixels.y && x < args.out_width - pixels.x};
   }
-  finish(sums, pixels, args, share);
+  Results results;
+  finish<LIVE>(sums, results, pixels, args, share);
+  if (!LEAN && ALIGNED && args.norm.output) write_normed(results, pixels, args, share);
 }

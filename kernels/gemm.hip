@@ -1,11 +1,13 @@
 // Every convolution that conv.hip does not take (any filter size, stride, dilation, groups or channel count), as an
 // implicit GEMM.
 //
-// Layouts: the input has any strides (wide loads need ALIGNED); the output is channels last; the filter is packed.
+// Layouts: the input has any strides; the output is channels last; the filter is packed. Wide loads need ALIGNED, which
+// knows no border but zeros.
 // Tile: a block makes WAVES_DOWN * ROWS * 16 consecutive pixels of WAVES_ACROSS * COLUMNS * 32 channels.
 // Speed: the input is gathered again for each tap and a barrier follows each chunk, so it stays below conv.hip.
 // The 1x1 convolutions of a VAE are bound by memory.
-#include "product.h"
+constexpr bool LEAN = false;
+#include "results.h"
 
 constexpr int BLOCK_PIXELS = WAVES_DOWN * ROWS * TILE_ROWS;
 constexpr int PASS_PIXELS = THREADS / 4, PASSES = BLOCK_PIXELS / PASS_PIXELS;
@@ -26,13 +28,15 @@ DEVICE Pixel output_pixel(const ProductArgs& args, const Share& share, int row) 
 struct Gatherer {
   const T* corners[PASSES];  // where each window starts, which may be outside the image
   int top[PASSES], left[PASSES];
-  int first_channel = 0, tap_y = 0, tap_x = 0;
+  Depth depth;
+  i64 frame = 0;  // from the first one
+  int tap_y = 0, tap_x = 0;
   Piece pieces[PASSES];
   bool inside[PASSES];
 
-  METHOD Gatherer(const ProductArgs& args, const Share& share) {
+  METHOD Gatherer(const ProductArgs& args, const Share& share) : depth(share.start) {
     const Strides& strides = args.input_strides;
-    const T* image = args.input + share.image * strides.image + share.group * args.channels * args.input_channel_stride;
+    const T* image = depth.frame + share.group * args.channels * args.input_channel_stride;
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
       const Pixel pixel = output_pixel(args, share, pass * PASS_PIXELS + threadIdx.x / 4);
       top[pass] = pixel.inside ? pixel.y * args.stride_y - args.pad_top + share.phase_y : args.height;
@@ -41,15 +45,16 @@ struct Gatherer {
     }
   }
 
-  METHOD int own_channel() const { return first_channel + threadIdx.x % 4 * PIECE; }
+  METHOD int own_channel() const { return depth.channel + threadIdx.x % 4 * PIECE; }
 
   METHOD void fetch(const ProductArgs& args) {
     const int channel = own_channel(), down = tap_y * args.dilation_y, across = tap_x * args.dilation_x;
-    const i64 tap = down * args.input_strides.y + across * args.input_strides.x + (ALIGNED ? first_channel : 0);
+    const i64 tap = frame + down * args.input_strides.y + across * args.input_strides.x + (ALIGNED ? depth.channel : 0);
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
-      const int y = top[pass] + down, x = left[pass] + across;
+      const int border = ALIGNED ? ZEROS : args.border, row = top[pass] + down, column = left[pass] + across;
+      const int y = source_of(row, args.height, border), x = source_of(column, args.width, border);
       inside[pass] = (u32(y) < u32(args.height)) & (u32(x) < u32(args.width)) & (channel < args.channels);
-      const T* pixel = corners[pass] + tap;
+      const T* pixel = corners[pass] + tap + (y - row) * args.input_strides.y + (x - column) * args.input_strides.x;
       pieces[pass] = {};
       if (ALIGNED && READS_SPARE) {
         pieces[pass] = load_as<Piece>(inside[pass] ? pixel : args.input);
@@ -93,11 +98,11 @@ struct Gatherer {
     tap_x = 0;
     if (++tap_y < args.kernel_height) return;
     tap_y = 0;
-    first_channel += CHUNK;
+    frame += depth.advance(args);
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) TWO_WAVES gemm(const ProductArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, MATRIX == MMA ? 4 : RESIDENT) gemm(const ProductArgs args) {
   __shared__ Stages<BLOCK_PIXELS> stages;
 
   const Share share(args);
@@ -151,5 +156,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) TWO_WAVES gemm(const Produ
   Pixels pixels = {};
   UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++)
     pixels.at[p] = output_pixel(args, share, (share.wave_down * ROWS + p / LANE_ROWS) * TILE_ROWS + lane_row(p % LANE_ROWS));
-  finish(sums, pixels, args, share);
+  Results results;
+  finish(sums, results, pixels, args, share);
 }

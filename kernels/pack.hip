@@ -1,7 +1,7 @@
 // Puts matrices and filters in the order in which a wave's lanes hold them (tile.h), padded with zeros.
 //
-// Layouts: the source has any strides. The result is [matrix][tile of lines][chunk of depth][tap][step], where lines
-// are a left operand's rows or a right operand's columns.
+// Layouts: the source has any strides. The result is [matrix][tile of lines][tap in time][chunk of depth][tap][step], where
+// lines are a left operand's rows or a right operand's columns.
 // Tile: a thread writes one word.
 // Speed: bound by its scattered reads. Filters are packed once, and attention's operands are small beside its work.
 #include "tile.h"
@@ -10,11 +10,11 @@
 struct PackArgs {
   const T* source;
   u32* packed;
-  i64 matrix_stride, line_stride, depth_stride, tap_y_stride, tap_x_stride;
+  i64 matrix_stride, line_stride, depth_stride, tap_y_stride, tap_x_stride, time_stride;
   u64 chunk_count;  // of all tiles and taps
   int lines, depth, tiles, chunks, kernel_height, kernel_width;
   int fold_upsample;  // the matrices are the four 2x2 phases of a 3x3 filter that follows a nearest 2x upsample
-  int unused;
+  int time_taps;
 };
 
 // The source's taps that fall on one input pixel: after an upsample, two of every three share theirs.
@@ -31,6 +31,8 @@ template <class Side, int LINES> DEVICE void pack_side(const PackArgs& args) {
     rest /= args.kernel_height;
     const int chunk = rest % args.chunks;
     rest /= args.chunks;
+    const int time = rest % args.time_taps;
+    rest /= args.time_taps;
     const int tile = rest % args.tiles, matrix = rest / args.tiles;
     const Range ys = args.fold_upsample ? merged_taps(matrix / 2, tap_y) : Range{tap_y, tap_y};
     const Range xs = args.fold_upsample ? merged_taps(matrix % 2, tap_x) : Range{tap_x, tap_x};
@@ -44,7 +46,8 @@ template <class Side, int LINES> DEVICE void pack_side(const PackArgs& args) {
         values[i] = 0.f;
         if (line >= args.lines || k >= args.depth) continue;
         values[i] = -0.f;  // which adds nothing, not even to -0, so that unpack.hip gives the same bits back
-        const T* taps = args.source + matrix * args.matrix_stride + line * args.line_stride + k * args.depth_stride;
+        const T* taps = args.source + matrix * args.matrix_stride + line * args.line_stride + k * args.depth_stride +
+                        time * args.time_stride;
         for (int y = ys.first; y <= ys.last; y++)
           for (int x = xs.first; x <= xs.last; x++) values[i] += widen(taps[y * args.tap_y_stride + x * args.tap_x_stride]);
       }

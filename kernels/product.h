@@ -1,9 +1,13 @@
-// What conv.hip and gemm.hip share: their arguments, how blocks divide the work, and the fused steps before and
-// after the product.
+// What conv.hip and gemm.hip share: their arguments, how blocks divide the work, and the fused steps before the
+// product. Those after it are in results.h.
 //
 // A block is WAVES_DOWN x WAVES_ACROSS waves, and a wave holds ROWS x COLUMNS tiles. Rows are output pixels and
 // columns are output channels. ALIGNED promises that channels are consecutive and come in whole, aligned runs.
+//
+// The kernel defines LEAN first. A lean one follows a GroupNorm and has no registers to spare, so it knows no taps in time,
+// parts, borders, scales or slopes.
 #pragma once
+#include "steps.h"
 #include "tile.h"
 
 constexpr int THREADS = WAVES_DOWN * WAVES_ACROSS * WAVE;
@@ -17,24 +21,24 @@ template <int PIXELS> struct alignas(16) Stages {
   METHOD T* operator[](int buffer) { return all + buffer * (MATRIX == MFMA ? CHUNK : PIXELS * CHUNK_PITCH); }
 };
 
-// With room for no more than 256 registers, CDNA's compiler keeps the sums where vector instructions can reach them.
-#if MATRIX == MFMA && defined(LDS_BARRIER) && !defined(__gfx908__)
-#define TWO_WAVES __attribute__((amdgpu_waves_per_eu(2)))
+// The second of the launch bounds. On NVIDIA it counts blocks, two of which must share the registers. On AMD it counts a
+// SIMD's waves: with room for no more than 256 registers, CDNA's compiler keeps the sums where vector instructions reach them.
+#if MATRIX == MMA || (MATRIX == MFMA && !defined(__gfx908__))
+constexpr int RESIDENT = 2;
 #else
-#define TWO_WAVES
+constexpr int RESIDENT = 1;
 #endif
-
-struct Strides { i64 image, y, x; };
 
 // Mirrored by `ProductArgs` in the runtime. Strides count elements; optional pointers may be null.
 struct ProductArgs {
   const T* input;
-  const T* filter;       // packed: [group or phase][column tile][chunk of channels][tap][step]
+  const T* filter;       // packed: [group or phase][column tile][tap in time][chunk of channels][tap][step]
   const float* bias;     // optional: [output channel]
   const float* affine;   // optional: [image][scale, shift][input channel], applied as the input is read
   const T* residual;     // optional; may be the output itself
-  T* output;
+  T* output;             // null where only `norm` is wanted
   Moment* moments;       // optional: [image][four output channels][slot]
+  float* parts;          // with several parts, their sums go here, by the output's strides
   Strides input_strides, residual_strides, output_strides;
   i64 input_channel_stride;
   int channels, out_channels;  // of one group
@@ -42,15 +46,36 @@ struct ProductArgs {
   int phase_bits;              // 1 when a 2x upsample is folded in: each of four phases writes every other pixel
   int height, width, out_height, out_width;  // the output's are those of one phase
   int kernel_height, kernel_width, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
-  int input_activation, output_activation;
-  u32 column_blocks, row_blocks, first_block, unused;
+  int input_activation, border;
+  u32 column_blocks, row_blocks, first_block, first_column;
+  u32 part_count, part_size;  // the blocks that divide one sum's depth, and the step between their results
+  Closing closing;
+  PixelNorm norm;  // its output is optional
+  Clip clip;
+};
+
+// A place in the depth of a sum, which runs through the chunks of one frame after another.
+struct Depth {
+  const T* frame;
+  int channel, index, frames_left;
+
+  // Goes on by a chunk, and returns the distance to the next frame if that starts. After the last, `channel` is past the end.
+  METHOD i64 advance(const ProductArgs& args) {
+    channel += CHUNK;
+    if (LEAN || channel < args.channels || frames_left == 0) return 0;
+    const T* last = frame;
+    frame = args.clip.frame(frame - index * args.clip.frame_stride, index + args.clip.dilation);
+    channel = 0, index += args.clip.dilation, frames_left--;
+    return frame - last;
+  }
 };
 
 // One wave's share. Blocks that read the same pixels are neighbours, so that all but the first find them in cache.
 struct Share {
   int image, group, row_block, phase_y, phase_x;
   int wave_down, first_column;
-  int chunks;
+  int part, first_chunk, chunks;
+  Depth start;
   i64 slot, slots;
 
   METHOD explicit Share(const ProductArgs& args) {
@@ -58,6 +83,8 @@ struct Share {
     const int phases = 1 << 2 * args.phase_bits;
     const int column_block = block % args.column_blocks;
     block /= args.column_blocks;
+    part = 0;
+    if (!LEAN && args.part_count > 1) part = block % args.part_count, block /= args.part_count;
     const int phase = block & (phases - 1);
     block >>= 2 * args.phase_bits;
     group = block % args.groups;
@@ -67,135 +94,53 @@ struct Share {
     phase_y = phase / 2, phase_x = phase % 2;
     const int index = wave();
     wave_down = index / WAVES_ACROSS;
-    first_column = (column_block * WAVES_ACROSS + index % WAVES_ACROSS) * COLUMNS * TILE_COLUMNS;
-    chunks = (args.channels + CHUNK - 1) / CHUNK;
+    first_column = args.first_column + (column_block * WAVES_ACROSS + index % WAVES_ACROSS) * COLUMNS * TILE_COLUMNS;
     slot = (i64(row_block) * phases + phase) * WAVES_DOWN + wave_down;
     slots = i64(args.row_blocks) * phases * WAVES_DOWN;
+    find_depth(args);
+  }
+
+  // Taps in time that read zeros are left out. If all do, the sum runs over channels past the end, which are zeros too.
+  METHOD void find_depth(const ProductArgs& args) {
+    const Clip& clip = args.clip;
+    const u32 frame_chunks = (args.channels + CHUNK - 1) / CHUNK;
+    start = {args.input + image * args.input_strides.image, 0, 0, 0};
+    first_chunk = 0, chunks = frame_chunks;
+    const bool moves = !LEAN && clip.kind != Clip::STILL;
+    int first_tap = 0, taps = 1, position = 0;
+    if (moves) {
+      const auto taps_within = [&](int frames) { return int(u32(max(frames, 0) + clip.dilation - 1) / u32(clip.dilation)); };
+      const int number = u32(image) / u32(clip.outputs);
+      position = (image - number * clip.outputs) * clip.stride - clip.before;
+      first_tap = taps_within(-position);
+      taps = min(clip.taps, taps_within(clip.frames - position)) - first_tap;
+      start.frame = args.input + number * args.input_strides.image;
+      chunks *= max(taps, 1);
+    }
+    if (!LEAN && args.part_count > 1) {
+      first_chunk = u32(chunks * part) / args.part_count;
+      chunks = u32(chunks * (part + 1)) / args.part_count - first_chunk;
+    }
+    start.channel = first_chunk * CHUNK;
+    if (!moves) return;
+    if (taps <= 0) {
+      start.channel = frame_chunks * CHUNK;
+      return;
+    }
+    const int passed = u32(first_chunk) / frame_chunks, index = position + (first_tap + passed) * clip.dilation;
+    start = {clip.frame(start.frame, index), int(first_chunk - passed * frame_chunks) * CHUNK, index, taps - 1 - passed};
+    first_chunk += first_tap * frame_chunks;
   }
 
   // This lane's start in the filter for the wave's j-th column tile. A tile past the end repeats the last one.
   METHOD const T* filter(const ProductArgs& args, int j) const {
     const int tiles = (args.out_channels + TILE_COLUMNS - 1) / TILE_COLUMNS;
     const int tile = min(first_column / TILE_COLUMNS + j, tiles - 1), matrix = group + 2 * phase_y + phase_x;
-    const i64 tile_size = i64(chunks) * args.kernel_height * args.kernel_width * CHUNK * TILE_COLUMNS;
-    return args.filter + (i64(matrix) * tiles + tile) * tile_size + packed_offset<Right>();
+    const int tile_chunks = (args.channels + CHUNK - 1) / CHUNK * (LEAN ? 1 : args.clip.taps);
+    const i64 chunk = (i64(matrix) * tiles + tile) * tile_chunks + first_chunk;
+    return args.filter + chunk * args.kernel_height * args.kernel_width * CHUNK * TILE_COLUMNS + packed_offset<Right>();
   }
 };
-
-// A lane's output pixels in one phase, as steps from an origin. Constant steps cost almost no address arithmetic.
-struct Pixel { int y, x; bool inside; };
-struct Pixels {
-  int y, x;
-  Pixel at[ROWS * LANE_ROWS];
-
-  // Points at `column` of each pixel in turn.
-  template <class E> struct Cursor {
-    E* origin;
-    i64 down, across;
-    METHOD E* operator()(const Pixel& pixel) const { return origin + u32(pixel.y) * down + u32(pixel.x) * across; }
-  };
-
-  template <class E>
-  METHOD Cursor<E> in(E* tensor, const Strides& strides, int column, const ProductArgs& args, const Share& share) const {
-    const int bits = args.phase_bits;
-    return {tensor + share.image * strides.image + ((y << bits) + share.phase_y) * strides.y +
-                ((x << bits) + share.phase_x) * strides.x + share.group * args.out_channels + column,
-            strides.y << bits, strides.x << bits};
-  }
-};
-
-typedef Sums WaveSums[ROWS][COLUMNS];
-
-// Columns past the end, which are never stored, start from the last ones' bias.
-DEVICE void start_from_bias(WaveSums& sums, const ProductArgs& args, const Share& share) {
-  UNROLL for (int j = 0; j < COLUMNS; j++)
-    UNROLL for (int c = 0; c < LANE_RUNS; c++) {
-      const int column = share.first_column + j * TILE_COLUMNS + lane_column(c), end = args.out_channels;
-      float bias[RUN] = {};
-      if (args.bias) {
-        const float* from = args.bias + share.group * end + (ALIGNED ? min(column, end - RUN) : 0);
-        UNROLL for (int e = 0; e < RUN; e++) bias[e] = from[ALIGNED ? e : min(column + e, end - 1)];
-      }
-      UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++)
-        UNROLL for (int e = 0; e < RUN; e++) sums[p / LANE_ROWS][j].set(p % LANE_ROWS, c, e, bias[e]);
-    }
-}
-
-// The sums of the runs that start at one column, over all of a lane's pixels.
-typedef float Runs[ROWS * LANE_ROWS][RUN];
-typedef Words<RUN / PER_WORD> RunWords;
-
-// All loads come before the first store: the two tensors may be one, so the compiler could not reorder them itself.
-DEVICE void add_residual(Runs& runs, const Pixels& pixels, int column, const ProductArgs& args, const Share& share) {
-  const auto residual = pixels.in(args.residual, args.residual_strides, column, args, share);
-  UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
-    const T* from = residual(pixels.at[p]);
-    const int room = pixels.at[p].inside ? args.out_channels - column : 0;
-    float values[RUN];
-    if (ALIGNED) {
-      RunWords words = {};
-      if (READS_SPARE) words = load_as<RunWords>(room > 0 ? from : args.residual);
-      else if (room > 0) words = load_as<RunWords>(from);
-      unpack(words, values);
-    } else {
-      UNROLL for (int e = 0; e < RUN; e++) values[e] = e < room ? widen(from[e]) : 0.f;
-    }
-    UNROLL for (int e = 0; e < RUN; e++) runs[p][e] += values[e];
-  }
-}
-
-// Leaves the next GroupNorm the moments of each four channels over the wave's pixels, so it need not read the output.
-// They are those of the rounded values: on a flat image, the norm would magnify the rounding into the whole signal.
-DEVICE void write_moments(const RunWords (&stored)[ROWS * LANE_ROWS], const Pixels& pixels, int column,
-                          const ProductArgs& args, const Share& share) {
-  constexpr int QUADS = RUN / 4;
-  float count = 0.f, pivots[QUADS], sums[QUADS] = {}, squares[QUADS] = {};
-  // The wave's first pixel is inside the image if any is.
-  UNROLL for (int q = 0; q < QUADS; q++)
-    pivots[q] = shuffle(word_value(stored[0].at[4 * q / PER_WORD], 0), lane() & COLUMN_LANE_BITS);
-  UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
-    if (!pixels.at[p].inside) continue;
-    float values[RUN];
-    unpack(stored[p], values);
-    count += 4.f;
-    UNROLL for (int e = 0; e < RUN; e++) {
-      const float distance = values[e] - pivots[e / 4];
-      sums[e / 4] += distance;
-      squares[e / 4] = fmaf(distance, distance, squares[e / 4]);
-    }
-  }
-  count = sum_across<ROW_LANE_BITS>(count);
-  UNROLL for (int q = 0; q < QUADS; q++)
-    sums[q] = sum_across<ROW_LANE_BITS>(sums[q]), squares[q] = sum_across<ROW_LANE_BITS>(squares[q]);
-  if ((lane() & ROW_LANE_BITS) != 0 || column >= args.out_channels) return;
-  const i64 quad = (i64(share.image) * args.groups + share.group) * (args.out_channels >> 2) + (column >> 2);
-  UNROLL for (int q = 0; q < QUADS; q++)
-    args.moments[(quad + q) * share.slots + share.slot] = moment_about(pivots[q], count, sums[q], squares[q]);
-}
-
-// Adds the residual, applies ReLU if asked, stores, and gathers moments.
-DEVICE void finish(const WaveSums& sums, const Pixels& pixels, const ProductArgs& args, const Share& share) {
-  UNROLL for (int j = 0; j < COLUMNS; j++)
-    UNROLL for (int c = 0; c < LANE_RUNS; c++) {
-      const int column = share.first_column + j * TILE_COLUMNS + lane_column(c);
-      Runs runs;
-      UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++)
-        UNROLL for (int e = 0; e < RUN; e++) runs[p][e] = sums[p / LANE_ROWS][j].get(p % LANE_ROWS, c, e);
-      if (args.residual) add_residual(runs, pixels, column, args, share);
-      if (args.output_activation == RELU) {
-        UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) activate(RELU, runs[p]);
-      }
-      const auto output = pixels.in(args.output, args.output_strides, column, args, share);
-      RunWords stored[ROWS * LANE_ROWS];
-      UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
-        const int room = pixels.at[p].inside ? args.out_channels - column : 0;
-        stored[p] = pack(runs[p]);
-        if (!ALIGNED) store_run<false>(output(pixels.at[p]), runs[p], room);
-        else if (room > 0) store_as(output(pixels.at[p]), stored[p]);
-      }
-      if (ALIGNED && args.moments) write_moments(stored, pixels, column, args, share);
-    }
-}
 
 // A piece of the input as it was loaded, or zeros outside the image. Padding comes after the norm and the activation.
 DEVICE Piece padded(Piece piece, bool inside, bool normed) {

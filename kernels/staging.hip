@@ -3,11 +3,12 @@
 // `finish` takes the library's sums to the output, through the steps that conv.hip fuses.
 //
 // Layouts: the input has any strides, and the output and the residual have consecutive channels. What `im2col` writes
-// is [image][y][x][group][tap][channel] or, if it is planar, [image][group][tap][channel][y][x].
+// is [image][y][x][group][tap][channel] or, if it is planar, [image][group][tap][channel][y][x]. Its channels run through
+// one tap in time after another, so a library sees a 2-D convolution.
 // Tile: a thread moves 16 bytes of one pixel's channels, or one element where those are not aligned. Neighbouring
 // threads follow the dense side.
 // Speed: bound by memory. `im2col` writes as many times the input as the filter has taps.
-#include "values.h"
+#include "steps.h"
 
 // Mirrored by `Im2colArgs` in the runtime. The result has fewer than 2^31 elements.
 struct Im2colArgs {
@@ -17,9 +18,11 @@ struct Im2colArgs {
   i64 image_stride, channel_stride, y_stride, x_stride;
   i64 top, left;  // the first tap's place in the input, which may be in the padding
   u32 count, first_block;
-  u32 images, groups, channels, height, width;  // of the input; the channels are one group's
+  u32 first_image, images;  // of the result
+  u32 groups, channels, height, width;  // of the input; the channels are one group's
   u32 out_height, out_width, kernel_height, kernel_width, step_y, step_x, dilation_y, dilation_x;
-  int activation, planar, unused;
+  int activation, planar, border, unused;
+  Clip clip;
 };
 
 // Takes the lowest digit of a mixed-radix number.
@@ -34,17 +37,20 @@ template <int N> DEVICE void im2col_run(const Im2colArgs& args) {
   if (index >= args.count) return;
   const u32 pixels = args.out_height * args.out_width;
   u32 rest = index, pixel = args.planar ? take(rest, pixels) : 0;
-  const u32 line = rest, run = take(rest, args.channels / N);
+  const u32 line = rest, run = take(rest, args.channels / N), time = take(rest, args.clip.taps);
   const u32 tap_x = take(rest, args.kernel_width), tap_y = take(rest, args.kernel_height);
   const u32 channel = take(rest, args.groups) * args.channels + run * N;
   if (!args.planar) pixel = take(rest, pixels);
-  const u32 image = rest;
-  const i64 y = args.top + i64(pixel / args.out_width) * args.step_y + tap_y * args.dilation_y;
-  const i64 x = args.left + i64(pixel % args.out_width) * args.step_x + tap_x * args.dilation_x;
+  const u32 image = args.first_image + rest, clip = image / args.clip.outputs;
+  const i64 frame = i64(image % args.clip.outputs) * args.clip.stride + time * args.clip.dilation - args.clip.before;
+  const i64 row = args.top + i64(pixel / args.out_width) * args.step_y + tap_y * args.dilation_y;
+  const i64 column = args.left + i64(pixel % args.out_width) * args.step_x + tap_x * args.dilation_x;
+  const i64 y = source_of<i64>(row, args.height, args.border), x = source_of<i64>(column, args.width, args.border);
 
   float values[N] = {};
-  if (image < args.images && u64(y) < args.height && u64(x) < args.width) {
-    load_values(args.input + image * args.image_stride + channel * args.channel_stride + y * args.y_stride + x * args.x_stride, values);
+  if (image < args.images && u64(frame) < u32(args.clip.frames) && u64(y) < args.height && u64(x) < args.width) {
+    const T* input = args.clip.frame(args.input + clip * args.image_stride, int(frame));
+    load_values(input + channel * args.channel_stride + y * args.y_stride + x * args.x_stride, values);
     if (args.affine) {
       const i64 all_channels = args.groups * args.channels;
       const float* scales = args.affine + image * 2 * all_channels + channel;
@@ -59,8 +65,6 @@ template <int N> DEVICE void im2col_run(const Im2colArgs& args) {
   }
 }
 
-struct Strides { i64 image, y, x; };
-
 // Mirrored by `FinishArgs` in the runtime. The piece has fewer than 2^31 elements.
 struct FinishArgs {
   const T* sums;
@@ -71,7 +75,8 @@ struct FinishArgs {
   i64 sum_channel_stride;
   u32 count, first_block, channels, height, width;
   int phase_bits;  // 1 after an upsample, whose four phases lie side by side, the later ones a position further on
-  int activation, planar;
+  int planar, unused;
+  Closing closing;
 };
 
 template <int N> DEVICE void finish_run(const FinishArgs& args) {
@@ -92,8 +97,7 @@ template <int N> DEVICE void finish_run(const FinishArgs& args) {
     load_values(sums, values);
   }
   if (args.residual) load_values(args.residual + offset(args.residual_strides, y, x) + channel, terms);
-  UNROLL for (int i = 0; i < N; i++) values[i] += terms[i] + (args.bias ? args.bias[channel + i] : 0.f);
-  activate(args.activation, values);
+  args.closing.apply(values, args.bias, terms, channel);
   store_values(args.output + offset(args.output_strides, y, x) + channel, values);
 }
 

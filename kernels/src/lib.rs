@@ -37,7 +37,9 @@ pub static HEADERS: &[Source] = &[
     source!("chip.h"),
     source!("values.h"),
     source!("tile.h"),
+    source!("steps.h"),
     source!("product.h"),
+    source!("results.h"),
     source!("fragments.h"),
     source!("panel.h"),
     source!("ending.h"),
@@ -86,6 +88,8 @@ pub static MATMUL: Source = source!("matmul.hip");
 pub static NORM: Source = source!("norm.hip");
 /// Packing of matrix operands.
 pub static PACK: Source = source!("pack.hip");
+/// The end of a convolution whose depth was divided, and the norm of each pixel.
+pub static PIXELS: Source = source!("pixels.hip");
 /// Reductions and cumulative folds.
 pub static REDUCE: Source = source!("reduce.hip");
 /// Pooling and interpolation.

@@ -78,6 +78,8 @@ pub use ops::{
 };
 pub use ops::{Binary, Fold, Indices, Interpolation, Order, Pool, Resize, Slide, Unary, Update};
 pub use ops::{BlockFormat, KernelArgs, KernelSource, Pairing, Quantized, Scores};
+#[doc(hidden)]
+pub use ops::{Border, Frames, PixelNorm};
 pub use ops::{DeformGradients, Deformation};
 pub use ops::{Ending, KeyValues};
 pub use ops::{MatmulPolicy, MatmulUse, TunedMatmul};

@@ -4,6 +4,7 @@ mod attention;
 pub mod conv;
 mod custom;
 mod elementwise;
+mod frames;
 mod generate;
 mod heads;
 mod matmul;

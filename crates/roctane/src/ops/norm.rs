@@ -36,8 +36,11 @@ impl Norm {
     }
 }
 
-/// The pixels that one thread of `gather_moments` sums. More would lose precision, and fewer would cost memory.
-const SLOT_PIXELS: usize = 256;
+/// The pixels that one thread of `gather_moments` sums, of `pieces` in all. More than 256 would lose precision. Fewer cost
+/// memory, so they are only for a tensor that would leave compute units without threads.
+fn slot_pixels(pieces: usize, compute_units: u32) -> usize {
+    (pieces / (compute_units.max(1) as usize * 256)).next_power_of_two().clamp(16, 256)
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -104,10 +107,11 @@ impl Device {
         let dtype = self.float_operands(OP, images, &[])?;
         let [n, channels, height, width] = extents(OP, images, "batch, channels, height, width")?;
         check_groups(OP, channels, groups)?;
-        let slots = (height * width).div_ceil(SLOT_PIXELS);
+        let piece = PIECE_BYTES / dtype.size();
+        let slot_pixels = slot_pixels(images.len() / piece, self.chip().compute_units());
+        let slots = (height * width).div_ceil(slot_pixels);
         let partial = self.empty(&[n, channels, slots, 4], DType::F32)?;
         if !images.is_empty() {
-            let piece = PIECE_BYTES / dtype.size();
             let wide = images.has_aligned_runs(1, piece);
             let count = n * slots * if wide { channels / piece } else { channels };
             let args = GatherArgs {
@@ -118,7 +122,7 @@ impl Device {
                 channels: int(OP, channels)?,
                 width: int(OP, width)?,
                 pixels: int(OP, height * width)?,
-                slot_pixels: SLOT_PIXELS as i32,
+                slot_pixels: slot_pixels as i32,
                 slots: int(OP, slots)?,
                 wide: wide.into(),
             };

@@ -29,10 +29,24 @@ pub(crate) enum ConvKind {
     AfterUpsample,
 }
 
+/// How `conv.hip` stores its channels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Writes {
+    Runs,
+    Elements,
+    /// At most [`FEW_COLUMNS`] elements, for which half of a tile's multiplies are enough.
+    FewElements,
+}
+
+const FEW_COLUMNS: usize = 4;
+
 impl ConvKind {
     /// Ragged output is built only for the narrow layers that end a network. The rest would rarely run.
-    pub fn has_ragged_output(self, out_channels: usize) -> bool {
-        self != Self::AfterUpsample && out_channels <= TILE_COLUMNS
+    pub fn ragged(self, out_channels: usize) -> Option<Writes> {
+        match self {
+            Self::Plain if out_channels <= FEW_COLUMNS => Some(Writes::FewElements),
+            _ => (self != Self::AfterUpsample && out_channels <= TILE_COLUMNS).then_some(Writes::Elements),
+        }
     }
 }
 
@@ -112,6 +126,10 @@ pub(crate) fn norm(chip: &Chip, dtype: DType) -> Program {
     typed(&roctane_kernels::NORM, chip, dtype)
 }
 
+pub(crate) fn pixels(chip: &Chip, dtype: DType) -> Program {
+    typed(&roctane_kernels::PIXELS, chip, dtype)
+}
+
 pub(crate) fn ending(chip: &Chip, dtype: DType) -> Program {
     typed(&roctane_kernels::ENDING, chip, dtype)
 }
@@ -142,12 +160,24 @@ impl Target<'_> {
         self.program(&roctane_kernels::UNPACK, &[])
     }
 
-    pub fn conv(self, out_channels: usize, kind: ConvKind, aligned: bool) -> (Program, Tiles) {
-        let tiles = Tiles::conv(self.chip, self.unit, self.dtype, out_channels);
+    pub fn conv(self, out_channels: usize, kind: ConvKind, writes: Writes) -> (Program, Tiles) {
+        let tiles = Tiles::conv(self.chip, self.unit, self.dtype, out_channels, self.has_threes(kind));
         let kernel = if kind == ConvKind::AfterUpsample { 2 } else { 3 };
         let norm = if kind == ConvKind::AfterNormAndSilu { Activation::Silu.code() } else { -1 };
-        let defines = [("ALIGNED", aligned.into()), ("KERNEL", kernel), ("NORM", norm.into())];
+        let live = if writes == Writes::FewElements { FEW_COLUMNS } else { TILE_COLUMNS };
+        let aligned = writes == Writes::Runs;
+        let defines = [("ALIGNED", aligned.into()), ("KERNEL", kernel), ("NORM", norm.into()), ("LIVE", live as i64)];
         (self.tiled(&roctane_kernels::CONV, tiles, &defines), tiles)
+    }
+
+    /// The column at which a second launch should start. Five tiles of columns fit no one block, but three and two do.
+    pub fn conv_cut(self, out_channels: usize, kind: ConvKind) -> Option<usize> {
+        (self.has_threes(kind) && out_channels.div_ceil(TILE_COLUMNS) == 5).then_some(3 * TILE_COLUMNS)
+    }
+
+    /// Blocks of 96 channels are built for the networks that have such widths, and where speed is expected.
+    fn has_threes(self, kind: ConvKind) -> bool {
+        kind != ConvKind::AfterNormAndSilu && self.unit != MatrixUnit::Fma
     }
 
     pub fn gemm(self, columns: usize, aligned: bool) -> (Program, Tiles) {
@@ -219,7 +249,7 @@ pub(crate) fn programs(chip: &Chip) -> Vec<Program> {
     for dtype in FLOATS {
         let target = Target { chip, dtype, unit: MatrixUnit::of(chip, dtype) };
         let mut variants = vec![norm(chip, dtype), staging(chip, dtype), target.pack(), target.unpack()];
-        variants.push(ending(chip, dtype));
+        variants.extend([ending(chip, dtype), pixels(chip, dtype)]);
         variants.extend(Variant::ALL.map(|variant| target.dense(variant).0));
         variants.push(token(chip, dtype));
         for width in HeadTiles::WIDTHS {
@@ -228,9 +258,11 @@ pub(crate) fn programs(chip: &Chip) -> Vec<Program> {
         for width in Tiles::WIDTHS {
             variants.extend([true, false].map(|aligned| target.gemm(width, aligned).0));
             variants.extend([true, false].map(|masked| target.attention(width, masked).0));
-            for kind in [ConvKind::Plain, ConvKind::AfterNormAndSilu, ConvKind::AfterUpsample] {
-                variants.push(target.conv(width, kind, true).0);
-                variants.extend(kind.has_ragged_output(width).then(|| target.conv(width, kind, false).0));
+        }
+        for kind in [ConvKind::Plain, ConvKind::AfterNormAndSilu, ConvKind::AfterUpsample] {
+            for width in [FEW_COLUMNS, 32, 64, 96, 128] {
+                variants.push(target.conv(width, kind, Writes::Runs).0);
+                variants.extend(kind.ragged(width).map(|writes| target.conv(width, kind, writes).0));
             }
         }
         for program in variants {

@@ -171,19 +171,39 @@ impl Tensor {
     }
 
     /// Checks that an op may write this tensor while it reads `sources`. It may be the very same view as those that
-    /// are read only at the place being written (`pointwise`); otherwise their spans of memory must not meet.
+    /// are read only at the place being written (`pointwise`); otherwise they must lie apart, or be other
+    /// channels of the same pixels.
     pub(crate) fn check_writable(&self, op: &'static str, sources: &[&Self], pointwise: &[&Self]) -> Result<()> {
         if self.may_repeat_elements() {
             return Err(Error::invalid(op, "the destination is a broadcast view, or its axes overlap"));
         }
         let end = |tensor: &Self| tensor.address() + tensor.span_bytes() as u64;
-        let meets = |other: &Self| self.address() < end(other) && other.address() < end(self);
+        let spans_meet = |other: &Self| self.address() < end(other) && other.address() < end(self);
+        let meets = |other: &Self| spans_meet(other) && !self.interleaves(other);
         if sources.iter().any(|source| meets(source))
             || pointwise.iter().any(|source| meets(source) && !self.is_same_view(source))
         {
             return Err(Error::invalid(op, "the destination overlaps a tensor that is being read"));
         }
         Ok(())
+    }
+
+    /// Whether the two keep to different parts of some period, as slices of one buffer's innermost axis do.
+    fn interleaves(&self, other: &Self) -> bool {
+        let steps = |tensor: &Self, axis: usize| {
+            if tensor.shape[axis] > 1 { tensor.strides[axis] * tensor.dtype.size() } else { 0 }
+        };
+        // The bytes that a tensor covers from its start, if whole periods are left out.
+        let reach = |tensor: &Self, period: usize| {
+            let axes = (0..tensor.shape.len()).filter(|&axis| !steps(tensor, axis).is_multiple_of(period));
+            axes.map(|axis| (tensor.shape[axis] - 1) * steps(tensor, axis)).sum::<usize>() + tensor.dtype.size()
+        };
+        let periods =
+            [self, other].into_iter().flat_map(|tensor| (0..tensor.shape.len()).map(move |axis| steps(tensor, axis)));
+        periods.filter(|&period| period > 0).any(|period| {
+            let gap = (i128::from(other.address()) - i128::from(self.address())).rem_euclid(period as i128) as usize;
+            reach(self, period) <= gap && gap + reach(other, period) <= period
+        })
     }
 
     /// Whether each element of the two is the same place in memory.

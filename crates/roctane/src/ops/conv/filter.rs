@@ -5,6 +5,8 @@ use crate::ops::matrix::pack::Side;
 use crate::ops::matrix::product::Window;
 use crate::{Device, Error, Result, Tensor};
 
+const OP: &str = "filter";
+
 /// How a filter slides over its input. The default is a dense convolution with stride 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[must_use]
@@ -67,10 +69,24 @@ impl Device {
     /// Prepares a weight of `[output channels, input channels of a group, height, width]` and its bias. Convolutions
     /// with it compute in the weight's type. The filter keeps neither tensor's memory.
     pub fn filter(&self, weight: &Tensor, bias: Option<&Tensor>, options: FilterOptions) -> Result<Filter> {
-        const OP: &str = "filter";
+        extents::<4>(OP, weight, "outputs, inputs, height, width")?;
+        self.prepare_filter(weight, bias, options)
+    }
+
+    /// The same for a weight of `[output channels, input channels of a group, time, height, width]`, which
+    /// [`Device::conv_frames`] takes.
+    #[doc(hidden)]
+    pub fn filter_in_time(&self, weight: &Tensor, bias: Option<&Tensor>, options: FilterOptions) -> Result<Filter> {
+        extents::<5>(OP, weight, "outputs, inputs, time, height, width")?;
+        self.prepare_filter(weight, bias, options)
+    }
+
+    fn prepare_filter(&self, weight: &Tensor, bias: Option<&Tensor>, options: FilterOptions) -> Result<Filter> {
         let dtype = self.float_operands(OP, weight, &[])?;
-        let [out_channels, channels, height, width] = extents(OP, weight, "outputs, inputs, height, width")?;
-        let window = Window { kernel: [height, width], ..options.0 };
+        let rank = weight.shape.len();
+        let [out_channels, channels, height, width] = [0, 1, rank - 2, rank - 1].map(|axis| weight.shape[axis]);
+        let time_taps = if rank == 5 { weight.shape[2] } else { 1 };
+        let window = Window { kernel: [height, width], time_taps, ..options.0 };
         let Window { stride, dilation, groups, upsample, .. } = window;
         let refuse =
             |problem: String| Err(Error::invalid(OP, format!("the weight is {:?}, but {problem}", weight.shape)));
@@ -94,8 +110,8 @@ impl Device {
         }
 
         let side = if upsample { Side::FoldedUpsample } else { Side::Right };
-        let grouped = weight.reshape(&[groups, out_channels / groups, channels, height, width])?;
-        let packed = self.pack(self.target(dtype)?, side, &grouped, [0, 0])?;
+        let grouped = weight.reshape(&[groups, out_channels / groups, channels, time_taps, height, width])?;
+        let packed = self.pack(self.target(dtype)?, side, &grouped.permute(&[0, 1, 2, 4, 5, 3])?, [0, 0])?;
         let own_bias = |bias| {
             let own = self.empty(&[out_channels], crate::DType::F32)?;
             self.copy(bias, &own).map(|()| own)

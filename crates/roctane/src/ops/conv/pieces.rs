@@ -29,6 +29,8 @@ impl Device {
         let (staged, sums) = (dense(route.staged)?, dense((!route.direct).then(|| shape.sums(route.piece)))?);
         let workspace = (route.workspace() > 0).then(|| self.alloc(route.workspace())).transpose()?;
         let window = match route.engine {
+            // Each group's taps in time must lie together.
+            Engine::Vendor(..) if shape.window.time_taps > 1 => Window { groups, ..Window::POINTWISE },
             Engine::Vendor(..) => Window::POINTWISE,
             _ => Window { kernel: [taps_y, taps_x], ..shape.window },
         };
@@ -42,9 +44,8 @@ impl Device {
             let output = crop(product.output)?;
             let (input, sums) = (staged.as_ref().unwrap_or(product.input), sums.as_ref().unwrap_or(&output));
             let outcome = if route.engine == Engine::OwnGemm {
-                let (window, padding) = (Window { groups, ..Window::POINTWISE }, [0, 0]);
-                let plain = Product { window, padding, input, packed: &weights, output: sums, ..*product };
-                self.product(&Product { bias: None, norm: None, residual: None, relu: false, ..plain }).map(drop)
+                let plain = Product::pointwise(product.op, product.target, [input, &weights, sums]);
+                self.product(&Product { window: Window { groups, ..Window::POINTWISE }, ..plain }).map(drop)
             } else {
                 self.rehearse(|notes| notes.flop += shape.flop(route.piece));
                 let operands = Operands {
@@ -58,7 +59,7 @@ impl Device {
             };
             match outcome {
                 // MIOpen compiles some kernels only at their first run. The residual is still whole, and `builtin` allocates
-                // nothing, so a plan holds.
+                // nothing while it is not `divisible`, so a plan holds.
                 Err(error @ Error::Driver { .. }) if !choice.required && origin == [0; 3] => {
                     self.give_up_conv(choice, shape, &error);
                     return self.product(product).map(drop);
@@ -66,7 +67,7 @@ impl Device {
                 other => other?,
             }
             let residual = product.residual.map(crop).transpose()?;
-            if !route.direct || product.bias.is_some() || residual.is_some() || product.relu {
+            if !route.direct || product.bias.is_some() || residual.is_some() || !product.closing.changes_nothing() {
                 self.finish_piece(product, sums, residual.as_ref(), &output, layout)?;
             }
         }

@@ -9,7 +9,7 @@ use crate::{Activation, DType};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Shape {
     pub dtype: DType,
-    /// NCHW.
+    /// NCHW. With taps in time, the images are those of the result.
     pub input: [usize; 4],
     pub out_channels: usize,
     pub window: Window,
@@ -39,10 +39,10 @@ impl Shape {
     }
 
     /// `[outputs, inputs of a group, height, width]` of the plain filter that a library is given. A folded upsample's
-    /// is 2x2, with the outputs of its four phases side by side.
+    /// is 2x2, with the outputs of its four phases side by side. Taps in time become inputs.
     pub fn plain_filter(&self) -> [usize; 4] {
         let (phases, [height, width]) = if self.window.upsample { (4, [2, 2]) } else { (1, self.window.kernel) };
-        [phases * self.out_channels, self.input[1] / self.window.groups, height, width]
+        [phases * self.out_channels, self.input[1] / self.window.groups * self.window.time_taps, height, width]
     }
 
     /// The products in one output of the plain filter.
@@ -60,7 +60,7 @@ impl Shape {
     pub fn padded_input(&self, piece: [usize; 3]) -> [usize; 4] {
         let (sums, filter, Window { stride, dilation, .. }) = (self.sums(piece), self.plain_filter(), self.window);
         let side = |axis: usize| (sums[2 + axis] - 1) * stride[axis] + (filter[2 + axis] - 1) * dilation[axis] + 1;
-        [piece[0], self.input[1], side(0), side(1)]
+        [piece[0], self.input[1] * self.window.time_taps, side(0), side(1)]
     }
 
     /// NCHW of im2col's matrix for a piece.
@@ -97,8 +97,13 @@ impl Shape {
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ([images, channels, height, width], [[top, bottom], [left, right]]) = (self.input, self.padding);
-        let Window { kernel: [taps_y, taps_x], stride, dilation, groups, upsample } = self.window;
-        write!(f, "{} {taps_y}x{taps_x} {channels}-{} on {images}x{height}x{width}", self.dtype, self.out_channels)?;
+        let Window { kernel: [taps_y, taps_x], time_taps, stride, dilation, groups, upsample } = self.window;
+        let time = if time_taps > 1 { format!("{time_taps}x") } else { String::new() };
+        write!(
+            f,
+            "{} {time}{taps_y}x{taps_x} {channels}-{} on {images}x{height}x{width}",
+            self.dtype, self.out_channels
+        )?;
         match self.padding.as_flattened().iter().all(|&side| side == top) {
             true => write!(f, ", padding {top}")?,
             false => write!(f, ", padding {top} {bottom} {left} {right}")?,

@@ -7,9 +7,10 @@ use super::{Filter, OP};
 use crate::driver::Layout;
 use crate::ops::launch::{PIECE_BYTES, THREADS, int};
 use crate::ops::matrix::product::{Product, Window};
+use crate::ops::matrix::steps::{ClipArgs, ClosingArgs, pixel_strides};
 use crate::ops::programs::{self, Target};
 use crate::ops::views::CHANNELS_LAST;
-use crate::{Activation, DType, Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,6 +22,7 @@ struct Im2colArgs {
     corner: [i64; 2],
     count: u32,
     first_block: u32,
+    first_image: u32,
     images: u32,
     groups: u32,
     channels: u32,
@@ -31,7 +33,9 @@ struct Im2colArgs {
     dilation: [u32; 2],
     activation: i32,
     planar: i32,
+    border: i32,
     unused: i32,
+    clip: ClipArgs,
 }
 
 #[repr(C)]
@@ -48,8 +52,9 @@ struct FinishArgs {
     channels: u32,
     size: [u32; 2],
     phase_bits: i32,
-    activation: i32,
     planar: i32,
+    unused: i32,
+    closing: ClosingArgs,
 }
 
 #[repr(C)]
@@ -64,6 +69,8 @@ struct UnpackArgs {
     tiles: i32,
     chunks: i32,
     taps: i32,
+    time_taps: i32,
+    unused: i32,
 }
 
 fn one(value: usize) -> Result<u32> {
@@ -85,18 +92,19 @@ impl Device {
 
     /// The plain filter. It is made at each call, so that weights are never held twice.
     pub(super) fn unpack(&self, product: &Product, shape: &Shape, layout: Layout) -> Result<Tensor> {
-        self.unpack_into(product.target, product.packed, self.empty_dense(shape, shape.plain_filter(), layout)?)
+        let plain = self.empty_dense(shape, shape.plain_filter(), layout)?;
+        self.unpack_into(product.target, product.packed, shape.window.time_taps, plain)
     }
 
-    /// The row-major weight that a filter with no upsample was made from.
+    /// The row-major weight that a filter with no upsample and no taps in time was made from.
     pub(crate) fn plain_weight(&self, filter: &Filter) -> Result<Tensor> {
         let (Window { kernel: [height, width], groups, .. }, dtype) = (filter.window, filter.packed.dtype);
         let plain = self.empty(&[filter.out_channels, filter.in_channels / groups, height, width], dtype)?;
         self.inherit(&plain, [&filter.packed]);
-        self.unpack_into(self.target(dtype)?, &filter.packed, plain)
+        self.unpack_into(self.target(dtype)?, &filter.packed, 1, plain)
     }
 
-    fn unpack_into(&self, target: Target, packed: &Tensor, plain: Tensor) -> Result<Tensor> {
+    fn unpack_into(&self, target: Target, packed: &Tensor, time_taps: usize, plain: Tensor) -> Result<Tensor> {
         let chunk_count = one(packed.shape[..5].iter().product())?;
         let args = UnpackArgs {
             packed: packed.address(),
@@ -104,9 +112,11 @@ impl Device {
             strides: [0, 1, 3].map(|axis| plain.strides[axis] as i64),
             chunk_count,
             lines: int(OP, plain.shape[0] / packed.shape[0])?,
-            depth: int(OP, plain.shape[1])?,
+            depth: int(OP, plain.shape[1] / time_taps)?,
             tiles: int(OP, packed.shape[1])?,
-            chunks: int(OP, packed.shape[2])?,
+            chunks: int(OP, packed.shape[2] / time_taps)?,
+            time_taps: int(OP, time_taps)?,
+            unused: 0,
             taps: int(OP, plain.shape[2] * plain.shape[3])?,
         };
         self.launch(&target.unpack(), "unpack_filter", [chunk_count.min(1 << 16), 1, 1], THREADS, &args)?;
@@ -122,21 +132,24 @@ impl Device {
         staged: &Tensor,
         layout: Layout,
     ) -> Result<()> {
-        let images = product.input.shape[0] - origin[0];
-        let input = product.input.narrow(0, origin[0], images)?;
-        let affine = product.norm.map(|(norm, _)| norm.affine.narrow(0, origin[0], images)).transpose()?;
+        let input = product.input;
         let (channels, run) = (input.shape[1] / window.groups, PIECE_BYTES / input.dtype.size());
-        let wide = input.has_aligned_runs(1, run) && channels.is_multiple_of(run);
+        let wide = input.has_aligned_runs(1, run)
+            && channels.is_multiple_of(run)
+            && product.clip.is_aligned(input.dtype.size());
         let corner =
-            |axis: usize| (origin[1 + axis] * product.window.stride[axis]) as i64 - product.padding[axis] as i64;
+            |axis: usize| (origin[1 + axis] * product.window.stride[axis]) as i64 - product.padding[axis][0] as i64;
         let args = Im2colArgs {
             input: input.address(),
-            affine: affine.as_ref().map_or(0, Tensor::address),
+            affine: product.norm.map_or(0, |(norm, _)| norm.affine.address()),
             output: staged.address(),
             strides: [0, 1, 2, 3].map(|axis| input.strides[axis] as i64),
             corner: [corner(0), corner(1)],
             count: one(staged.len() / if wide { run } else { 1 })?,
-            images: one(images)?,
+            first_image: one(origin[0])?,
+            images: one(product.output.shape[0])?,
+            border: product.border as i32,
+            clip: product.clip.args(OP, product.window.time_taps)?,
             groups: one(window.groups)?,
             channels: one(channels)?,
             size: pair([input.shape[2], input.shape[3]])?,
@@ -152,7 +165,7 @@ impl Device {
         self.stage(kernel, input.dtype, args.count, |first_block| Im2colArgs { first_block, ..args })
     }
 
-    /// Adds the bias and the residual to a piece's sums, applies ReLU, and after an upsample interleaves the phases.
+    /// Adds the bias to a piece's sums, closes them, and after an upsample interleaves the phases.
     pub(super) fn finish_piece(
         &self,
         product: &Product,
@@ -163,20 +176,20 @@ impl Device {
     ) -> Result<()> {
         let run = PIECE_BYTES / output.dtype.size();
         let wide = residual.into_iter().chain([output]).all(|tensor| tensor.has_aligned_runs(1, run));
-        let strides = |tensor: &Tensor| [0, 2, 3].map(|axis| tensor.strides[axis] as i64);
         let args = FinishArgs {
             sums: sums.address(),
             bias: product.bias.map_or(0, Tensor::address),
             residual: residual.map_or(0, Tensor::address),
             output: output.address(),
-            strides: [sums, residual.unwrap_or(output), output].map(strides),
+            strides: [sums, residual.unwrap_or(output), output].map(pixel_strides),
             sum_channel_stride: sums.strides[1] as i64,
             count: one(output.len() / if wide { run } else { 1 })?,
             first_block: 0,
             channels: one(output.shape[1])?,
             size: pair([output.shape[2], output.shape[3]])?,
             phase_bits: product.window.upsample.into(),
-            activation: if product.relu { Activation::Relu } else { Activation::Identity }.code(),
+            closing: product.closing.args(),
+            unused: 0,
             planar: (layout == Layout::Planar).into(),
         };
         let kernel = if wide { "finish_wide" } else { "finish" };

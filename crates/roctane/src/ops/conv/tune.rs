@@ -107,21 +107,27 @@ impl Device {
     /// A convolution of this shape on random values, since a GPU multiplies zeros faster.
     fn imitate(&self, shape: &Shape) -> Result<impl Fn(Wish) -> Result<()>> {
         let &Shape { dtype, input: [images, channels, height, width], out_channels, window, moments, .. } = shape;
-        let random = |channels, [height, width]: [usize; 2]| {
+        let random = |images, channels, [height, width]: [usize; 2]| {
             self.normal(&[images, height, width, channels], 0.0, 1.0, 0, dtype)?.permute(&[0, 3, 1, 2])
         };
-        let input = random(channels, [height, width])?;
-        let output = random(out_channels, shape.positions.map(|side| side << usize::from(window.upsample)))?;
-        let weight_shape = [out_channels, channels / window.groups, window.kernel[0], window.kernel[1]];
+        let frames = images + window.time_taps - 1;
+        let input = random(frames, channels, [height, width])?;
+        let clips = input.reshape(&[1, frames, channels, height, width])?.permute(&[0, 2, 1, 3, 4])?;
+        let output = random(images, out_channels, shape.positions.map(|side| side << usize::from(window.upsample)))?;
+        let weight_shape =
+            [out_channels, channels / window.groups, window.time_taps, window.kernel[0], window.kernel[1]];
         let weight = self.for_weights().normal(&weight_shape, 0.0, (shape.depth() as f64).sqrt().recip(), 1, dtype)?;
         let bias = self.zeros(&[out_channels], DType::F32)?;
-        let filter = self.for_weights().filter(&weight, Some(&bias), FilterOptions(window))?;
+        let filter = self.for_weights().filter_in_time(&weight, Some(&bias), FilterOptions(window))?;
         let ones = self.ones(&[channels], DType::F32)?;
         let norm = self.norm(&self.moments(&input, 1)?, &ones, &ones, 1e-6)?;
         let (padding, activation, has_residual) = (shape.padding, shape.norm, shape.residual);
         Ok(move |wish| {
             let (norm, residual) = (activation.map(|activation| (&norm, activation)), has_residual.then_some(&output));
             let conv = Conv { padding, norm, residual, output: Some(&output), ..Conv::default() };
+            if window.time_taps > 1 {
+                return self.conv_clips_by(&clips, [images, 1, 1, 0], &filter, conv, Some(wish)).map(drop);
+            }
             match self.convolve(&input, &filter, conv, Some(wish), moments)? {
                 (output, None) if moments => self.moments(&output, 1).map(drop),
                 _ => Ok(()),

@@ -25,7 +25,7 @@ pub(crate) enum Side {
 struct PackArgs {
     source: u64,
     packed: u64,
-    strides: [i64; 5],
+    strides: [i64; 6],
     chunk_count: u64,
     lines: i32,
     depth: i32,
@@ -33,16 +33,16 @@ struct PackArgs {
     chunks: i32,
     kernel: [i32; 2],
     fold_upsample: i32,
-    unused: i32,
+    time_taps: i32,
 }
 
 impl Device {
-    /// Packs `[matrix, line, depth]` or `[matrix, line, depth, tap_y, tap_x]`, where lines are a left operand's rows or
-    /// a right operand's columns. Zeros pad the lines and the depth to whole tiles, and to `at_least`.
+    /// Packs `[matrix, line, depth]` or `[matrix, line, depth, tap_y, tap_x, tap in time]`, where lines are a left operand's
+    /// rows or a right operand's columns. Zeros pad the lines and the depth to whole tiles, and to `at_least`.
     pub(crate) fn pack(&self, target: Target, side: Side, source: &Tensor, at_least: [usize; 2]) -> Result<Tensor> {
         const OP: &str = "pack";
         let extent = |axis: usize| source.shape.get(axis).copied().unwrap_or(1);
-        let mut strides = [0, 1, 2, 3, 4].map(|axis| source.strides.get(axis).map_or(0, |&stride| stride as i64));
+        let mut strides = [0, 1, 2, 3, 4, 5].map(|axis| source.strides.get(axis).map_or(0, |&stride| stride as i64));
         let (mut matrices, mut kernel) = (extent(0), [extent(3), extent(4)]);
         if side == Side::FoldedUpsample {
             (matrices, kernel, strides[0]) = (4, [2, 2], 0);
@@ -52,7 +52,8 @@ impl Device {
         let tiles = extent(1).max(at_least[0]).div_ceil(tile_lines);
         let chunks = extent(2).max(at_least[1]).div_ceil(chunk(source.dtype));
         let chunk_len = tile_lines * chunk(source.dtype);
-        let packed = self.empty(&[matrices, tiles, chunks, kernel[0], kernel[1], chunk_len], source.dtype)?;
+        let packed =
+            self.empty(&[matrices, tiles, extent(5) * chunks, kernel[0], kernel[1], chunk_len], source.dtype)?;
         if !packed.is_empty() {
             let chunk_count = int(OP, packed.len() / chunk_len)? as u32;
             let args = PackArgs {
@@ -66,7 +67,7 @@ impl Device {
                 chunks: int(OP, chunks)?,
                 kernel: [int(OP, kernel[0])?, int(OP, kernel[1])?],
                 fold_upsample: (side == Side::FoldedUpsample).into(),
-                unused: 0,
+                time_taps: int(OP, extent(5))?,
             };
             self.launch(&target.pack(), name, [chunk_count.min(1 << 16), 1, 1], THREADS, &args)?;
         }

@@ -1,13 +1,19 @@
 //! The launch of a built-in convolution: `conv.hip` where it applies, else `gemm.hip`.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::pack::chunk;
-use super::tiles::TILE_ROWS;
+use super::parts;
+use super::pixel_norm::{NormedArgs, PixelNorm};
+use super::steps::{Border, Clip, ClipArgs, Closing, ClosingArgs, pixel_strides};
+use super::tiles::{TILE_ROWS, Tiles};
+use crate::compile::Program;
 use crate::ops::general::functions::Activation;
 use crate::ops::launch::{PIECE_BYTES, int};
 use crate::ops::norm::Norm;
-use crate::ops::programs::{ConvKind, Target};
+use crate::ops::programs::{ConvKind, Target, Writes};
 use crate::{DType, Device, Result, Tensor};
 
 /// The channels that a lane stores at once.
@@ -17,6 +23,7 @@ const RUN: usize = 8;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Window {
     pub kernel: [usize; 2],
+    pub time_taps: usize,
     pub stride: [usize; 2],
     pub dilation: [usize; 2],
     pub groups: usize,
@@ -25,7 +32,8 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    pub const POINTWISE: Self = Self { kernel: [1, 1], stride: [1, 1], dilation: [1, 1], groups: 1, upsample: false };
+    pub const POINTWISE: Self =
+        Self { kernel: [1, 1], time_taps: 1, stride: [1, 1], dilation: [1, 1], groups: 1, upsample: false };
 
     /// Whether this is the dense 3x3 window of `conv.hip`.
     pub fn is_dense_3x3(&self) -> bool {
@@ -33,21 +41,28 @@ impl Window {
     }
 }
 
-/// One checked product over NCHW tensors. The output and the residual have consecutive channels.
+/// One checked product over NCHW tensors. The outputs and the residual have consecutive channels.
+#[derive(Clone, Copy)]
 pub(crate) struct Product<'a> {
     pub op: &'static str,
     pub target: Target<'a>,
     pub window: Window,
-    /// Above and to the left. The other sides follow from the output's size.
-    pub padding: [usize; 2],
+    /// Before and after, down and then across.
+    pub padding: [[usize; 2]; 2],
+    pub border: Border,
     pub input: &'a Tensor,
+    pub clip: Clip<'a>,
     pub packed: &'a Tensor,
     pub bias: Option<&'a Tensor>,
     pub norm: Option<(&'a Norm, Activation)>,
     pub residual: Option<&'a Tensor>,
-    pub relu: bool,
+    pub closing: Closing<'a>,
     pub output: &'a Tensor,
+    /// The result's norm and its place, which may be the output.
+    pub normed: Option<(PixelNorm<'a>, &'a Tensor)>,
     pub wants_moments: bool,
+    /// It may take memory to divide its depth.
+    pub divisible: bool,
 }
 
 #[repr(C)]
@@ -60,6 +75,7 @@ struct ProductArgs {
     residual: u64,
     output: u64,
     moments: u64,
+    parts: u64,
     input_strides: [i64; 3],
     residual_strides: [i64; 3],
     output_strides: [i64; 3],
@@ -75,14 +91,53 @@ struct ProductArgs {
     dilation: [i32; 2],
     padding: [i32; 2],
     input_activation: i32,
-    output_activation: i32,
+    border: i32,
     column_blocks: i32,
     row_blocks: i32,
     first_block: u32,
-    unused: u32,
+    first_column: i32,
+    part_count: i32,
+    part_size: i32,
+    closing: ClosingArgs,
+    norm: NormedArgs,
+    clip: ClipArgs,
 }
 
-impl Product<'_> {
+/// The blocks that make some of a product's columns.
+struct Grid {
+    kernel: &'static str,
+    program: Program,
+    tiles: Tiles,
+    aligned: bool,
+    first_column: usize,
+    column_blocks: usize,
+    row_blocks: usize,
+    blocks: usize,
+}
+
+impl<'a> Product<'a> {
+    /// A 1x1 convolution with nothing around it.
+    pub fn pointwise(op: &'static str, target: Target<'a>, [input, packed, output]: [&'a Tensor; 3]) -> Self {
+        Self {
+            op,
+            target,
+            window: Window::POINTWISE,
+            padding: [[0; 2]; 2],
+            border: Border::Zeros,
+            input,
+            clip: Clip::STILL,
+            packed,
+            bias: None,
+            norm: None,
+            residual: None,
+            closing: Closing::default(),
+            output,
+            normed: None,
+            wants_moments: false,
+            divisible: false,
+        }
+    }
+
     fn channels(&self) -> usize {
         self.input.shape[1] / self.window.groups
     }
@@ -96,10 +151,26 @@ impl Product<'_> {
         [2, 3].map(|axis| self.output.shape[axis] >> usize::from(self.window.upsample))
     }
 
+    fn phases(&self) -> usize {
+        if self.window.upsample { 4 } else { 1 }
+    }
+
+    /// The filter's height and width in one phase.
+    fn kernel(&self) -> [usize; 2] {
+        if self.window.upsample { [2, 2] } else { self.window.kernel }
+    }
+
+    /// The chunks of a frame's channels, and the taps of each.
+    fn depth(&self) -> (usize, usize) {
+        let [height, width] = self.kernel();
+        (self.channels().div_ceil(chunk(self.target.dtype)), height * width * self.window.time_taps)
+    }
+
     /// In place of padding, such kernels may read the input's first piece, so it must have one.
     fn reads_pieces(&self) -> bool {
-        let piece = PIECE_BYTES / self.input.dtype.size();
-        !self.input.is_empty() && self.input.has_aligned_runs(1, piece) && self.channels().is_multiple_of(piece)
+        let (input, size) = (self.input, self.input.dtype.size());
+        let whole = input.has_aligned_runs(1, PIECE_BYTES / size) && self.channels().is_multiple_of(PIECE_BYTES / size);
+        !input.is_empty() && whole && self.clip.is_aligned(size)
     }
 
     fn writes_runs(&self) -> bool {
@@ -108,25 +179,45 @@ impl Product<'_> {
     }
 
     /// The variant of `conv.hip` that can run this, if any.
-    fn conv_kind(&self) -> Option<ConvKind> {
+    fn conv_variant(&self) -> Option<(ConvKind, Writes)> {
+        let (zeros, still) = (self.border == Border::Zeros, self.clip.is_still(self.window.time_taps));
         let kind = match (self.norm.map(|(_, activation)| activation), self.window.upsample) {
             // The layer that widens a latent is too little work to be worth a program of its own at a cold start.
-            (None, false) if self.channels() <= 16 && self.out_channels() >= 256 => return None,
+            (None, false) if self.channels() <= 16 && self.out_channels() >= 256 && zeros && still => return None,
             (None, false) => ConvKind::Plain,
             (None, true) => ConvKind::AfterUpsample,
-            (Some(Activation::Silu), false) => ConvKind::AfterNormAndSilu,
+            (Some(Activation::Silu), false) if zeros && still && self.closing.is_lean() => ConvKind::AfterNormAndSilu,
             _ => return None,
         };
         // Offsets within a patch, which is under 32 pixels a side, are 32-bit.
         let near = self.input.strides[2..].iter().all(|&stride| stride < 1 << 25);
-        let writes = self.writes_runs() || kind.has_ragged_output(self.out_channels());
-        (self.window.is_dense_3x3() && self.reads_pieces() && near && writes).then_some(kind)
+        let thin = zeros || self.padding.as_flattened().iter().all(|&side| side <= 1);
+        let writes = if self.writes_runs() { Some(Writes::Runs) } else { kind.ragged(self.out_channels()) };
+        writes
+            .filter(|_| self.window.is_dense_3x3() && self.reads_pieces() && near && thin)
+            .map(|writes| (kind, writes))
+    }
+
+    fn grid(&self, variant: Option<(ConvKind, Writes)>, columns: Range<usize>) -> Result<Grid> {
+        let [height, width] = self.out_size();
+        let (kernel, aligned, program, tiles, row_blocks);
+        if let Some((kind, writes)) = variant {
+            (kernel, aligned) = ("conv", writes == Writes::Runs);
+            (program, tiles) = self.target.conv(columns.len(), kind, writes);
+            row_blocks = height.div_ceil(tiles.block_tiles()) * width.div_ceil(TILE_ROWS);
+        } else {
+            (kernel, aligned) = ("gemm", self.reads_pieces() && self.writes_runs() && self.border == Border::Zeros);
+            (program, tiles) = self.target.gemm(columns.len(), aligned);
+            row_blocks = (int(self.op, height * width)? as usize).div_ceil(tiles.block_rows());
+        }
+        let column_blocks = columns.len().div_ceil(tiles.block_columns());
+        let blocks = self.output.shape[0] * row_blocks * self.window.groups * self.phases() * column_blocks;
+        Ok(Grid { kernel, program, tiles, aligned, first_column: columns.start, column_blocks, row_blocks, blocks })
     }
 
     fn args(&self) -> Result<ProductArgs> {
         let one = |value| int(self.op, value);
         let pair = |[y, x]: [usize; 2]| Ok::<_, crate::Error>([one(y)?, one(x)?]);
-        let strides = |tensor: &Tensor| [0, 2, 3].map(|axis| tensor.strides[axis] as i64);
         Ok(ProductArgs {
             input: self.input.address(),
             filter: self.packed.address(),
@@ -134,9 +225,9 @@ impl Product<'_> {
             affine: self.norm.map_or(0, |(norm, _)| norm.affine.address()),
             residual: self.residual.map_or(0, Tensor::address),
             output: self.output.address(),
-            input_strides: strides(self.input),
-            residual_strides: self.residual.map(strides).unwrap_or_default(),
-            output_strides: strides(self.output),
+            input_strides: pixel_strides(self.input),
+            residual_strides: self.residual.map(pixel_strides).unwrap_or_default(),
+            output_strides: pixel_strides(self.output),
             input_channel_stride: self.input.strides[1] as i64,
             channels: one(self.channels())?,
             out_channels: one(self.out_channels())?,
@@ -144,12 +235,15 @@ impl Product<'_> {
             phase_bits: self.window.upsample.into(),
             size: pair([self.input.shape[2], self.input.shape[3]])?,
             out_size: pair(self.out_size())?,
-            kernel: pair(if self.window.upsample { [2, 2] } else { self.window.kernel })?,
+            kernel: pair(self.kernel())?,
             stride: pair(self.window.stride)?,
             dilation: pair(self.window.dilation)?,
-            padding: pair(self.padding)?,
+            padding: pair(self.padding.map(|[before, _]| before))?,
             input_activation: self.norm.map_or(0, |(_, activation)| activation.code()),
-            output_activation: if self.relu { Activation::Relu.code() } else { 0 },
+            border: self.border as i32,
+            part_count: 1,
+            closing: self.closing.args(),
+            clip: self.clip.args(self.op, self.window.time_taps)?,
             ..Zeroable::zeroed()
         })
     }
@@ -159,40 +253,62 @@ impl Device {
     /// Queues the product. If moments are wanted and its kernel gathers them, they come back as partial ones for each
     /// four channels.
     pub(crate) fn product(&self, product: &Product) -> Result<Option<Tensor>> {
-        let &Product { op, target, window, output, .. } = product;
+        let (output, columns, variant) = (product.output, product.out_channels(), product.conv_variant());
         if output.is_empty() {
             return Ok(None);
         }
-        let ([height, width], columns) = (product.out_size(), product.out_channels());
-        let (kernel, aligned, program, tiles, row_blocks);
-        if let Some(kind) = product.conv_kind() {
-            (kernel, aligned) = ("conv", product.writes_runs());
-            (program, tiles) = target.conv(columns, kind, aligned);
-            row_blocks = height.div_ceil(tiles.block_tiles()) * width.div_ceil(TILE_ROWS);
-        } else {
-            (kernel, aligned) = ("gemm", product.reads_pieces() && product.writes_runs());
-            (program, tiles) = target.gemm(columns, aligned);
-            row_blocks = (int(op, height * width)? as usize).div_ceil(tiles.block_rows());
-        }
-        let (images, phases) = (output.shape[0], if window.upsample { 4 } else { 1 });
-        let column_blocks = columns.div_ceil(tiles.block_columns());
-        let blocks = int(op, images * row_blocks * window.groups * phases * column_blocks)? as u64;
-        let moments_shape = [images, output.shape[1] / 4, row_blocks * phases * tiles.waves_down, 4];
-        let moments = (product.wants_moments && aligned).then(|| self.empty(&moments_shape, DType::F32)).transpose()?;
-
-        let args = ProductArgs {
-            moments: moments.as_ref().map_or(0, Tensor::address),
-            column_blocks: int(op, column_blocks)?,
-            row_blocks: int(op, row_blocks)?,
-            ..product.args()?
+        let (grid, (chunks, taps)) = (product.grid(variant, 0..columns)?, product.depth());
+        let part_count = match product.divisible && grid.aligned {
+            true => parts::count(grid.blocks, chunks, taps, self.chip().compute_units() as usize),
+            false => 1,
         };
-        let depth = product.channels().next_multiple_of(chunk(target.dtype)) as u64;
-        let taps = args.kernel[0] as u64 * args.kernel[1] as u64;
-        let block_flop = 2 * (tiles.block_rows() * tiles.block_columns()) as u64 * depth * taps;
-        self.rehearse(|notes| notes.flop += blocks as f64 * block_flop as f64);
-        let from = |block| ProductArgs { first_block: block as u32, ..args };
-        self.launch_blocks(&program, kernel, blocks, block_flop, tiles.threads(self.chip()), from)?;
+        let (mut args, mut normed, mut moments) = (product.args()?, product.normed, None);
+        if part_count > 1 {
+            // Each block of columns would repeat the norm, and a small image has many of them.
+            if let Some((norm, activation)) = product.norm.filter(|_| variant.is_some()) {
+                let input = &self.normalize(product.input, norm, activation)?;
+                return self.product(&Product { input, norm: None, ..*product });
+            }
+            let shape = [part_count * output.shape[0], output.shape[1], output.shape[2], output.shape[3]];
+            let parts = self.empty_channels_last(&shape, DType::F32)?;
+            (args.parts, args.output_strides, args.bias) = (parts.address(), pixel_strides(&parts), 0);
+            (args.part_count, args.part_size) = (part_count as i32, int(product.op, output.len())?);
+            self.launch_grid(product, &grid, args)?;
+            moments = self.join_parts(product, &parts)?;
+        } else if product.wants_moments && grid.aligned {
+            let slots = grid.row_blocks * product.phases() * grid.tiles.waves_down;
+            let partial = moments.insert(self.empty(&[output.shape[0], output.shape[1] / 4, slots, 4], DType::F32)?);
+            self.launch_grid(product, &grid, ProductArgs { moments: partial.address(), ..args })?;
+        } else if let Some(cut) = variant.and_then(|(kind, _)| product.target.conv_cut(columns, kind)) {
+            for columns in [0..cut, cut..columns] {
+                self.launch_grid(product, &product.grid(variant, columns)?, args)?;
+            }
+        } else {
+            let holds_pixels = variant.is_some() && product.norm.is_none() && grid.aligned && grid.column_blocks == 1;
+            if let Some((norm, place)) = normed.take_if(|(norm, place)| holds_pixels && norm.writes_runs(place, RUN)) {
+                args.norm = norm.args(place);
+                args.output = if place.is_same_view(output) { 0 } else { args.output };
+            }
+            self.launch_grid(product, &grid, args)?;
+        }
+        normed.map_or(Ok(()), |(norm, place)| self.pixel_norm(output, norm, place))?;
         Ok(moments)
+    }
+
+    fn launch_grid(&self, product: &Product, grid: &Grid, args: ProductArgs) -> Result<()> {
+        let (op, tiles, (chunks, taps)) = (product.op, grid.tiles, product.depth());
+        let args = ProductArgs {
+            first_column: int(op, grid.first_column)?,
+            column_blocks: int(op, grid.column_blocks)?,
+            row_blocks: int(op, grid.row_blocks)?,
+            ..args
+        };
+        let (depth, parts) = ((chunks * chunk(product.target.dtype) * taps) as u64, args.part_count as u64);
+        let block_flop = 2 * (tiles.block_rows() * tiles.block_columns()) as u64 * depth;
+        let blocks = int(op, grid.blocks)? as u64;
+        self.rehearse(|notes| notes.flop += blocks as f64 * block_flop as f64);
+        let (from, threads) = (|block| ProductArgs { first_block: block as u32, ..args }, tiles.threads(self.chip()));
+        self.launch_blocks(&grid.program, grid.kernel, blocks * parts, block_flop / parts, threads, from)
     }
 
     pub(crate) fn target(&self, dtype: DType) -> Result<Target<'_>> {

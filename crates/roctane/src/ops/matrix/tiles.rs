@@ -27,7 +27,8 @@ impl Tiles {
     /// One width for each shape that the functions below tell apart.
     pub const WIDTHS: [usize; 5] = [32, 64, 128, 256, 512];
 
-    pub fn conv(chip: &Chip, unit: MatrixUnit, dtype: DType, out_channels: usize) -> Self {
+    /// With `threes`, a block may be three waves across.
+    pub fn conv(chip: &Chip, unit: MatrixUnit, dtype: DType, out_channels: usize, threes: bool) -> Self {
         // A wave of 64 holds the same sums in half the registers.
         let most_rows = match (unit, chip.wave_size()) {
             (_, 32) if widens(unit, dtype) => 3,
@@ -36,8 +37,14 @@ impl Tiles {
             _ => 8,
         };
         // Waves that have no channels of their own take rows. Two patches 12 rows high fill most of NVIDIA's 48 KiB.
-        let (waves_down, waves_across) = four_waves(out_channels);
-        let rows = (12 / waves_down).min(most_rows);
+        let (waves_down, waves_across) = match out_channels.div_ceil(TILE_COLUMNS) {
+            tiles if threes && tiles % 3 == 0 && tiles % 4 != 0 => (2, 3),
+            6 | 10 => (2, 2),
+            _ => four_waves(out_channels),
+        };
+        // Six waves divide evenly among four SIMDs only in two blocks, which must then share CDNA's 64 KiB or NVIDIA's
+        // registers.
+        let rows = if waves_across == 3 && matches!(unit, Mfma | Mma) { 4 } else { (12 / waves_down).min(most_rows) };
         let ahead = chip.vendor() == Vendor::Nvidia || !matches!(unit, Fma | FmaDot2);
         Self { rows, columns: 1, waves_down, waves_across, ahead: ahead.into() }
     }

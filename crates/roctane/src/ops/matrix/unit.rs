@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use half::{bf16, f16};
 
 use super::pack::Side;
-use super::product::{Product, Window};
+use super::product::Product;
 use crate::ops::programs::Target;
 use crate::{Chip, DType, Device, Result, Tensor, Vendor};
 
@@ -175,20 +175,7 @@ impl Device {
         // A matrix is an image with one row: its rows are the pixels, and its columns the channels.
         let as_image =
             |t: &Tensor| t.view([1, t.shape[2], 1, m].into(), [t.strides[0], t.strides[2], 0, t.strides[1]].into());
-        self.product(&Product {
-            op: "matmul",
-            target,
-            window: Window::POINTWISE,
-            padding: [0, 0],
-            input: &as_image(a),
-            packed: &packed,
-            bias: None,
-            norm: None,
-            residual: None,
-            relu: false,
-            output: &as_image(&output),
-            wants_moments: false,
-        })?;
+        self.product(&Product::pointwise("matmul", target, [&as_image(a), &packed, &as_image(&output)]))?;
         Ok(output)
     }
 }

@@ -1,4 +1,4 @@
-//! Convolution in one to three dimensions, by way of [`Device::conv2d`] or of a matrix product.
+//! Convolution in one to three dimensions, by way of the kernels of [`Device::conv2d`] or of a matrix product.
 
 use super::Slide;
 use crate::ops::launch::{Class, FLOATS, MAX_DEPTH};
@@ -136,27 +136,25 @@ impl Device {
                 let flat = |t: &Tensor| t.reshape(&[t.shape[0], t.shape[1], 1, t.shape[2]]);
                 self.correlate(&flat(input)?, &flat(weight)?, bias, &[Sweep::STILL, across], groups)?.reshape(&shape)
             }
-            [deep, down, across] => {
-                // Each output's depth becomes an image, and the taps in depth become channels, so one sum covers all.
-                let channels = input.shape[1] * deep.taps;
-                let unfolded = self.unfold(input, &[deep])?.permute(&[0, 2, 3, 4, 1, 5])?;
-                let images = [batch * deep.outputs, input.shape[3], input.shape[4], channels];
-                let images = self.reshaped(&unfolded, &images)?.permute(&[0, 3, 1, 2])?;
-                let weight = self.reshaped(weight, &[outputs, channels / groups, down.taps, across.taps])?;
-                let output = self.correlate(&images, &weight, bias, &[down, across], groups)?;
-                output.reshape(&[batch, deep.outputs, outputs, down.outputs, across.outputs])?.permute(&[0, 2, 1, 3, 4])
-            }
             _ => {
-                let (down, across) = (sweeps[0], sweeps[1]);
-                let taps = down.taps * across.taps;
+                let taps: usize = sweeps.iter().map(|sweep| sweep.taps).product();
                 if taps > 1 && taps * weight.shape[1].next_multiple_of(chunk(dtype)) > MAX_DEPTH {
-                    return self.correlate_in_halves(input, weight, bias, [down, across], groups);
+                    return self.correlate_in_halves(input, weight, bias, sweeps, groups);
                 }
-                let (input, [top, bottom]) = down.crop(input, 2)?;
-                let (input, [left, right]) = across.crop(&input, 3)?;
+                let (rank, down, across) = (shape.len(), sweeps[sweeps.len() - 2], sweeps[sweeps.len() - 1]);
+                let (input, [top, bottom]) = down.crop(input, rank - 2)?;
+                let (input, [left, right]) = across.crop(&input, rank - 1)?;
                 let options = FilterOptions::default().stride(down.stride, across.stride).groups(groups);
-                let filter = self.filter(weight, bias, options.dilation(down.dilation, across.dilation))?;
-                self.conv2d(&input, &filter, Conv::default().padding_sides(top, bottom, left, right))
+                let options = options.dilation(down.dilation, across.dilation);
+                let conv = Conv::default().padding_sides(top, bottom, left, right);
+                let &[deep, _, _] = sweeps else {
+                    return self.conv2d(&input, &self.filter(weight, bias, options)?, conv);
+                };
+                let (input, [before, _]) = deep.crop(&input, 2)?;
+                let filter = self.filter_in_time(weight, bias, options)?;
+                let output =
+                    self.conv_clips(&input, [deep.outputs, deep.stride, deep.dilation, before], &filter, conv)?;
+                output.reshape(&[batch, deep.outputs, outputs, down.outputs, across.outputs])?.permute(&[0, 2, 1, 3, 4])
             }
         }
     }
@@ -167,15 +165,15 @@ impl Device {
         input: &Tensor,
         weight: &Tensor,
         bias: Option<&Tensor>,
-        sweeps: [Sweep; 2],
+        sweeps: &[Sweep],
         groups: usize,
     ) -> Result<Tensor> {
         let wide = |tensor| self.cast(tensor, DType::F32);
         let (images, weight, bias) = (wide(input)?, wide(weight)?, bias.map(wide).transpose()?);
-        let axis = usize::from(sweeps[1].taps > sweeps[0].taps);
+        let axis = (0..sweeps.len()).rev().max_by_key(|&axis| sweeps[axis].taps).unwrap_or(0);
         let whole = sweeps[axis];
         let half = |first: usize, taps, bias| {
-            let mut sweeps = sweeps;
+            let mut sweeps = sweeps.to_vec();
             sweeps[axis] = Sweep { taps, before: whole.before - (first * whole.dilation) as isize, ..whole };
             self.correlate(&images, &weight.narrow(2 + axis, first, taps)?, bias, &sweeps, groups)
         };
