@@ -199,10 +199,10 @@ fn weights_count_apart_from_the_budget_and_go_back_to_the_driver_when_dropped() 
 
 #[test]
 fn weights_too_large_for_the_device_are_refused_unless_they_may_spill() {
-    let (sample, machine) = (Sample::new(&[3 * MIB, 3 * MIB]), support::machine(&["gfx1100,memory=4MiB"]));
+    let (sample, machine) = (Sample::new(&[3 * MIB, 3 * MIB]), support::machine(&["gfx1100,memory=5MiB"]));
     let open = |name: &str| Device::open(support::options_on(&machine, 0).allocator(name.parse().unwrap())).unwrap();
     let error = load_all(&open("caching"), &sample.open()).unwrap_err();
-    assert!(matches!(error, Error::OutOfMemory { needed, available, .. } if needed == 3 * MIB && available <= MIB));
+    assert!(matches!(error, Error::OutOfMemory { needed, available, .. } if needed == 3 * MIB && available <= 2 * MIB));
     support::assert_clean(&machine);
     let device = open("spill");
     let loaded = load_all(&device, &sample.open()).unwrap();

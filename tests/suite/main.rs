@@ -8,6 +8,7 @@ mod graph;
 mod growth;
 mod loading;
 mod memory;
+mod offload;
 mod ops;
 mod policy;
 mod products;

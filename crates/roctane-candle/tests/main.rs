@@ -9,6 +9,7 @@ mod fusion;
 mod layouts;
 mod manifests;
 mod models;
+mod offload;
 mod ops;
 mod pipelines;
 mod pretrained;

@@ -63,7 +63,11 @@ pub struct Resources {
     #[arg(long, value_name = "SIZE")]
     memory_budget: Option<ByteSize>,
 
-    /// caching, direct, arena, managed or spill
+    /// The most device memory to use in all, weights included
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<ByteSize>,
+
+    /// caching, direct, arena, managed, spill or offload
     #[arg(long, value_name = "NAME")]
     allocator: Option<AllocatorKind>,
 }
@@ -76,6 +80,9 @@ impl Resources {
                 return Err(format!("{problem}; raise the budget, or give it a unit, as in {bytes}G").into());
             }
             options = options.memory_budget(bytes);
+        }
+        if let Some(ByteSize(bytes)) = self.memory_limit {
+            options = options.memory_limit(bytes);
         }
         if let Some(kind) = self.allocator {
             options = options.allocator(kind);

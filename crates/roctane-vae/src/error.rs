@@ -160,6 +160,7 @@ fn no_room(least: usize, available: usize, limit: MemoryLimit) -> String {
     let (least, available) = (ByteSize(least).exact(), ByteSize(available).exact());
     let (source, remedy) = match limit {
         MemoryLimit::Budget => ("the memory budget is", "raise the budget to that"),
+        MemoryLimit::Process => ("the memory limit leaves", "raise the limit"),
         _ => ("the device has only", "close other GPU programs"),
     };
     format!(

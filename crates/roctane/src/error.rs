@@ -65,8 +65,8 @@ pub enum Error {
         log: String,
     },
 
-    /// The budget or the driver refused memory. The device stays usable.
-    #[error("out of device memory: {} needed{}, but at most {} {} (out of memory)", ByteSize(*.needed).exact(), .op.map(|op| format!(" for `{op}`")).unwrap_or_default(), ByteSize(*.available).exact(), .limit.refusal())]
+    /// The budget, the memory limit or the driver refused memory. The device stays usable.
+    #[error("out of device memory: {} needed{}, but at most {} {}{} (out of memory)", ByteSize(*.needed).exact(), .op.map(|op| format!(" for `{op}`")).unwrap_or_default(), ByteSize(*.available).exact(), .limit.refusal(), offload_hint(*.weights))]
     #[non_exhaustive]
     OutOfMemory {
         /// The bytes asked for.
@@ -77,6 +77,8 @@ pub enum Error {
         limit: MemoryLimit,
         /// The op that needed them, if a framework recorded it and it ran later.
         op: Option<&'static str>,
+        /// What weights hold of the device, if the `offload` allocator could have made the room. Otherwise 0.
+        weights: usize,
     },
 
     /// The driver would not pin the little host memory that every transfer goes through.
@@ -218,6 +220,15 @@ pub enum Error {
     },
 }
 
+fn offload_hint(weights: usize) -> String {
+    match weights {
+        0 => String::new(),
+        _ => {
+            format!("; weights hold {}, and ROCTANE_ALLOCATOR=offload streams those that do not fit", ByteSize(weights))
+        }
+    }
+}
+
 impl Error {
     /// Whether no GPU could be found, as opposed to one that was found and failed.
     pub fn is_no_gpu(&self) -> bool {
@@ -227,6 +238,11 @@ impl Error {
     /// Whether a smaller request might succeed.
     pub fn is_out_of_memory(&self) -> bool {
         matches!(self, Self::OutOfMemory { .. })
+    }
+
+    /// Whether memory ran out in a way that fewer weights on the card would mend.
+    pub(crate) fn is_card_full(&self) -> bool {
+        matches!(self, Self::OutOfMemory { limit, .. } if *limit != MemoryLimit::Budget)
     }
 
     /// Names the recorded op that memory was refused for.

@@ -52,6 +52,7 @@ mod files;
 #[doc(hidden)]
 pub mod lazy;
 mod memory;
+mod offload;
 mod ops;
 mod plan;
 mod scalar;
@@ -73,6 +74,8 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use memory::{Allocator, AllocatorKind, Available, Heap, MemoryLimit, MemoryStats};
+#[doc(hidden)]
+pub use offload::Weight;
 pub use ops::{
     Activation, Conv, ConvAlgorithm, ConvPolicy, ConvUse, Filter, FilterOptions, MatrixPath, Moments, Norm, Tuned,
 };

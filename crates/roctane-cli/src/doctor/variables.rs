@@ -15,6 +15,8 @@ const KNOWN: &[(&str, bool, &str)] = &[
     ("ROCTANE_DEVICE", false, "chooses the device"),
     ("ROCTANE_ALLOCATOR", false, "chooses the allocator"),
     ("ROCTANE_MEMORY_BUDGET", false, "bounds the working memory"),
+    ("ROCTANE_MEMORY_LIMIT", false, "bounds all device memory, weights included"),
+    ("ROCTANE_PINNED_WEIGHTS", false, "bounds the host memory that `offload` pins"),
     ("ROCTANE_ONE_STREAM", false, "at 1, makes copies take turns with kernels, so that an idle Radeon rests"),
     ("ROCTANE_CONV", false, "chooses the convolution algorithm"),
     ("ROCTANE_MATMUL", false, "chooses what runs matrix products"),

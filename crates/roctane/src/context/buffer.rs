@@ -33,9 +33,20 @@ impl Buffer {
 
     pub fn allocate(context: &Arc<Context>, len: usize, weights: bool) -> Result<Self> {
         context.gpu.check()?;
-        let block = if len == 0 { None } else { Some(lock(&context.memory).allocate(len, weights)?) };
-        let (address, region) = block.unzip();
-        Ok(Self::new(context, address.unwrap_or(0), len, region, None))
+        if len == 0 {
+            return Ok(Self::new(context, 0, 0, None, None));
+        }
+        Ok(Self::owning(context, context.allocate(len, weights)?, len))
+    }
+
+    /// Takes charge of a block that was allocated with this length.
+    pub fn owning(context: &Arc<Context>, (address, region): (u64, Region), len: usize) -> Self {
+        Self::new(context, address, len, Some(region), None)
+    }
+
+    /// Whether it is the whole of an allocation of weights, which its end would give back to the driver.
+    pub fn is_own_weight(&self) -> bool {
+        self.parent.is_none() && self.region.is_some_and(|region| region.weights)
     }
 
     /// A rehearsal's stand-in: an address with no memory behind it.

@@ -17,10 +17,12 @@ use crate::compile::Kernels;
 #[cfg(feature = "cuda")]
 use crate::driver::nvidia;
 use crate::driver::{Absence, Driver, Gpu, Status, amd};
-use crate::memory::Memory;
+use crate::memory::{Memory, Region};
+use crate::offload::Offload;
 use crate::ops::{Convolutions, IndexFaults, MatrixChecks, Products, Winners};
+use crate::sync::lock;
 use crate::transfer::Transfers;
-use crate::{Chip, Error, Result, Vendor};
+use crate::{Available, Chip, Error, Result, Vendor};
 
 pub(crate) struct Context {
     /// Never `auto`.
@@ -36,6 +38,7 @@ pub(crate) struct Context {
     pub convolutions: Convolutions,
     pub products: Products,
     pub winners: Winners,
+    pub offload: Option<Offload>,
     pub memory: Mutex<Memory>,
     pub transfers: Arc<Transfers>,
     pub gpu: Arc<Gpu>,
@@ -56,7 +59,7 @@ impl Context {
         let driver = library.open(index).map_err(|failure| failure.on(&label))?;
         let gpu = Gpu::new(driver, label, options.one_stream == Some(true))?;
         let transfers = Transfers::new(&gpu, options.for_transfers())?;
-        let memory = Mutex::new(Memory::new(&gpu, &transfers, &chip, options.for_memory())?);
+        let memory = Memory::new(&gpu, &transfers, &chip, options.for_memory())?;
         let kernels = Kernels::new(&gpu, &chip, options.cache_dir.clone());
         Ok(Self {
             convolutions: Convolutions::new(options),
@@ -69,10 +72,24 @@ impl Context {
             kernels,
             index_faults: IndexFaults::default(),
             matrix_checks: MatrixChecks::default(),
-            memory,
+            offload: memory.offloads().then(|| Offload::new(memory.ceiling(), options.pinned_weights)),
+            memory: Mutex::new(memory),
             transfers,
             gpu,
         })
+    }
+
+    /// A block of memory, for which weights make way if they can.
+    pub fn allocate(&self, len: usize, weights: bool) -> Result<(u64, Region)> {
+        match &self.offload {
+            Some(offload) => offload.allocate(self, len, weights),
+            None => lock(&self.memory).allocate(len, weights),
+        }
+    }
+
+    pub fn available(&self) -> Result<Available> {
+        let weights = self.offload.as_ref().map_or(0, Offload::reclaimable);
+        lock(&self.memory).available(weights)
     }
 }
 

@@ -25,6 +25,8 @@ pub struct DeviceOptions {
     pub(crate) allocator: Option<AllocatorKind>,
     pub(crate) custom_allocator: Option<AllocatorFactory>,
     pub(crate) memory_budget: Option<usize>,
+    memory_limit: Option<usize>,
+    pub(super) pinned_weights: Option<usize>,
     pub(crate) pinned_budget: Option<usize>,
     pub(crate) transfer_chunk: Option<usize>,
     pub(crate) transfer_threads: Option<usize>,
@@ -42,6 +44,7 @@ impl DeviceOptions {
     pub(super) fn for_memory(&self) -> MemoryOptions<'_> {
         MemoryOptions {
             budget: self.memory_budget,
+            limit: self.memory_limit,
             allocator: self.allocator,
             custom_allocator: self.custom_allocator.as_ref(),
         }
@@ -85,6 +88,18 @@ impl DeviceOptions {
     /// The most bytes to reserve from the driver, weights aside. Otherwise `ROCTANE_MEMORY_BUDGET`, or no bound.
     pub fn memory_budget(self, bytes: usize) -> Self {
         Self { memory_budget: Some(bytes), ..self }
+    }
+
+    /// The most bytes that the process may reserve of the GPU, weights included. Otherwise `ROCTANE_MEMORY_LIMIT`, or
+    /// no bound. What the driver takes for itself is not counted.
+    pub fn memory_limit(self, bytes: usize) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// The most host memory that [`AllocatorKind::Offload`] pins for weights. Otherwise `ROCTANE_PINNED_WEIGHTS`, or
+    /// half of the RAM that is free when the device opens.
+    pub fn pinned_weights(self, bytes: usize) -> Self {
+        Self { pinned_weights: Some(bytes), ..self }
     }
 
     /// The most host memory to pin for transfers: 128 MiB unless set, and at least 128 KiB.
@@ -158,8 +173,14 @@ impl DeviceOptions {
         if self.allocator.is_none() && self.custom_allocator.is_none() {
             self.allocator = parse("ROCTANE_ALLOCATOR", variable)?;
         }
-        if self.memory_budget.is_none() {
-            self.memory_budget = parse::<ByteSize>("ROCTANE_MEMORY_BUDGET", variable)?.map(|size| size.0);
+        for (size, name) in [
+            (&mut self.memory_budget, "ROCTANE_MEMORY_BUDGET"),
+            (&mut self.memory_limit, "ROCTANE_MEMORY_LIMIT"),
+            (&mut self.pinned_weights, "ROCTANE_PINNED_WEIGHTS"),
+        ] {
+            if size.is_none() {
+                *size = parse::<ByteSize>(name, variable)?.map(|size| size.0);
+            }
         }
         if self.one_stream.is_none() {
             self.one_stream = parse::<Switch>("ROCTANE_ONE_STREAM", variable)?.map(|switch| switch.0);
@@ -228,6 +249,8 @@ mod tests {
             ("ROCTANE_DEVICE", "rocm:2"),
             ("ROCTANE_ALLOCATOR", "Arena"),
             ("ROCTANE_MEMORY_BUDGET", "3m"),
+            ("ROCTANE_MEMORY_LIMIT", "12MiB"),
+            ("ROCTANE_PINNED_WEIGHTS", "0"),
             ("ROCTANE_CACHE_DIR", "kernels"),
             ("ROCTANE_CONV", "Im2col"),
             ("ROCTANE_MATMUL", " Vendor"),
@@ -238,6 +261,7 @@ mod tests {
         assert_eq!(options.selector, Some(Selector::Rocm(2)));
         assert_eq!(options.allocator, Some(AllocatorKind::Arena));
         assert_eq!(options.memory_budget, Some(3 * MIB));
+        assert_eq!((options.memory_limit, options.pinned_weights), (Some(12 * MIB), Some(0)));
         assert_eq!(options.cache_dir, Some("kernels".into()));
         assert_eq!(options.conv_policy, Some(crate::ConvAlgorithm::Im2col.into()));
         assert_eq!(options.matmul_policy, Some(MatmulPolicy::Vendor));

@@ -10,6 +10,7 @@ impl Device {
         let context = &*self.context;
         let mut decisions = vec![Decision::new("device", self, context.reason)];
         decisions.extend(lock(&context.memory).decisions());
+        decisions.extend(context.offload.iter().map(|offload| offload.decision.clone()));
         decisions.push(context.gpu.decision());
         decisions.extend(context.transfers.decisions.iter().cloned());
         decisions.push(context.convolutions.decision());

@@ -104,7 +104,8 @@ impl Device {
 
     /// The memory in use and reserved, now and at its peak.
     pub fn memory(&self) -> MemoryStats {
-        MemoryStats { pinned: self.context.transfers.pinned_bytes(), ..lock(&self.context.memory).stats() }
+        let stats = MemoryStats { pinned: self.context.transfers.pinned_bytes(), ..lock(&self.context.memory).stats() };
+        self.context.offload.as_ref().map_or(stats, |offload| offload.complete(stats))
     }
 
     /// The working memory that one more allocation may take, and where that figure comes from.
@@ -113,7 +114,7 @@ impl Device {
     /// unless another program takes the memory first.
     pub fn available(&self) -> Result<Available> {
         self.context.gpu.check()?;
-        lock(&self.context.memory).available()
+        self.context.available()
     }
 
     /// Gives the memory that is only kept for reuse back to the driver. If there is any, it waits for the device.
@@ -172,8 +173,10 @@ impl Device {
     /// Runs something that waits for the compute stream, after which no kernel uses what was freed before it.
     fn settling(&self, wait: impl FnOnce() -> Result<()>) -> Result<()> {
         let mark = lock(&self.context.memory).mark();
+        let timed = self.context.offload.as_ref().map(|offload| (offload, offload.waits_begun()));
         wait()?;
         lock(&self.context.memory).settle(mark);
+        timed.into_iter().for_each(|(offload, count)| offload.count_waits(count));
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::stopwatch::Stopwatch;
-use super::{Compiler, Driver, Failure, Handle, Launch, Status};
+use super::{Compiler, Driver, Failure, Handle, Launch, Peer, Status};
 use crate::sync::lock;
 use crate::{Decision, Error, MemoryKind, Result};
 
@@ -50,6 +50,11 @@ impl Gpu {
 
     pub fn compiler(&self) -> Result<Box<dyn Compiler>> {
         self.driver.compiler()
+    }
+
+    /// Equal for every opening of one GPU.
+    pub fn peer(&self) -> Peer {
+        self.driver.peer()
     }
 
     /// Fails if the device is lost. Calls that may not reach the driver start with it.
@@ -247,6 +252,13 @@ impl Pinned {
         // SAFETY: `call` binds the device.
         let start = unless_full(gpu.call(|driver| unsafe { driver.allocate_pinned(len) }))?;
         Ok(start.map(|start| Self { gpu: Arc::clone(gpu), start, len }))
+    }
+
+    /// # Safety
+    /// No queued copy writes to it.
+    pub unsafe fn contents(&self) -> &[u8] {
+        // SAFETY: these are pages that the system has filled, and nothing writes them meanwhile.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 
     /// # Safety

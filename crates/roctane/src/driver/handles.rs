@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Gpu, Handle, Queue};
 use crate::{Error, Result};
@@ -16,6 +17,25 @@ impl Event {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         // SAFETY: `call` binds the device.
         Ok(Self { handle: gpu.call(|driver| unsafe { driver.create_event() })?, gpu: Arc::clone(gpu) })
+    }
+
+    /// One that notes when it passes.
+    pub fn timed(gpu: &Arc<Gpu>) -> Result<Self> {
+        // SAFETY: `call` binds the device.
+        Ok(Self { handle: gpu.call(|driver| unsafe { driver.create_timing_event() })?, gpu: Arc::clone(gpu) })
+    }
+
+    /// Both are [`timed`](Self::timed), and have passed.
+    pub fn since(&self, start: &Self) -> Result<Duration> {
+        // SAFETY: both events are this device's.
+        let milliseconds = self.gpu.call(|driver| unsafe { driver.milliseconds_between(start.handle, self.handle) })?;
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
+    }
+
+    /// Makes what is put on `queue` from now on wait for its present record. The host does not wait.
+    pub fn hold_back(&self, queue: Queue) -> Result<()> {
+        // SAFETY: the event and the stream are this device's.
+        self.gpu.call(|driver| unsafe { driver.queue_wait(self.gpu.stream(queue), self.handle) })
     }
 
     pub fn record(&mut self, queue: Queue) -> Result<()> {

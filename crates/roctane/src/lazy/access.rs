@@ -6,13 +6,17 @@ use super::filters::Derived;
 use super::form::{self, compose};
 use super::node::{Contents, Node};
 use super::value::View;
-use super::{Graph, Value};
+use super::{Graph, Value, WeightScope};
 use crate::ops::CHANNELS_LAST;
 use crate::{DType, Device, Error, Result, Tensor, bf16, f16};
 
 impl Graph {
     /// A tensor as a value. While anything else shares its memory, and so might write it, ops on it run at once.
     pub fn hold(&self, tensor: Tensor) -> Result<Value> {
+        self.stored(tensor).inspect(|value| self.keep(&value.0.node))
+    }
+
+    fn stored(&self, tensor: Tensor) -> Result<Value> {
         self.working.check_owns(&tensor)?;
         let (is_lent, is_weight) = (tensor.is_shared(), tensor.buffer.region().is_some_and(|region| region.weights));
         let form = Tensor { dtype: tensor.dtype, ..self.nothing.view(tensor.shape.clone(), tensor.strides.clone()) };
@@ -38,6 +42,7 @@ impl Graph {
         if is_plain && self.matches_patterns() && shape.iter().all(|&extent| extent == 1) {
             return self.full(shape, number, dtype);
         }
+        let _scope = self.continues_a_load(bytes.len()).then(WeightScope::enter);
         self.eager(|device| device.tensor_from_bytes(bytes, shape, dtype))
     }
 
@@ -48,7 +53,14 @@ impl Graph {
         let view = value.input();
         self.working.check_owns(&view.form)?;
         self.evaluate(&view.node)?;
-        self.with_room(|| self.tensor(&view))
+        self.with_room(|| self.tensor(&view)).inspect(|_| self.note_taken(&view.node))
+    }
+
+    /// A weight that was readied for a write may move again once the tensor that it has just given is dropped.
+    fn note_taken(&self, node: &Node) {
+        if self.offloads {
+            node.state().awaits_write = false;
+        }
     }
 
     /// As [`read`](Self::read), for code that may keep the tensor and write through it.
@@ -67,6 +79,9 @@ impl Graph {
             if !state.is_exposed() {
                 state.contents = Contents::Stored(own.clone());
                 (state.is_lent, state.constant, state.derived) = (true, None, Derived::default());
+                drop(state);
+                self.note_taken(node);
+                self.keep(node);
                 return Ok(compose(&own, &value.0.form).expect("it was laid out for this view"));
             }
         }
@@ -77,6 +92,7 @@ impl Graph {
     fn unshared(&self, view: &View) -> Result<Tensor> {
         let is_alone = matches!(&view.node.state().contents, Contents::Stored(tensor) if !tensor.is_shared());
         let (device, whole) = (self.handle(view.node.is_weight), self.tensor(&View::whole(&view.node))?);
+        let is_alone = is_alone && !self.is_kept(&view.node);
         let is_images = |tensor: &Tensor| tensor.permute(&CHANNELS_LAST).is_ok_and(|pixels| pixels.is_contiguous());
         let is_usual = whole.is_contiguous()
             || compose(&whole, &view.form).is_some_and(|part| is_images(&whole) || view.is_whole() && is_images(&part));
@@ -100,10 +116,14 @@ impl Graph {
         let is_exclusive = value.is_exclusive();
         let tensor = self.with_room(|| {
             let tensor = self.tensor(&value.0)?;
+            let is_exclusive = is_exclusive && !self.is_kept(&value.0.node);
             if is_exclusive { Ok(tensor) } else { duplicate(self.handle(value.is_weight()), &tensor) }
         })?;
-        *value = self.hold(tensor)?;
-        value.0.node.state().is_lent = false;
+        *value = self.stored(tensor)?;
+        let mut state = value.0.node.state();
+        (state.is_lent, state.awaits_write) = (false, true);
+        drop(state);
+        self.keep(&value.0.node);
         Ok(())
     }
 
@@ -116,7 +136,11 @@ impl Graph {
         };
         let whole = match contents {
             Contents::Stored(tensor) => tensor,
-            Contents::Packed(filter) => self.working.plain_weight(&filter)?.reshape(&node.form.shape)?,
+            Contents::Kept(weight) => self.working.lend(&weight)?,
+            Contents::Unread(unread) => self.read_now(node).map(|()| unread.tensor.clone())?,
+            Contents::Packed(filter) => {
+                self.working.plain_weight(&filter.lend(&self.working, None)?)?.reshape(&node.form.shape)?
+            }
             Contents::Small(small) => self.widen(node, &small)?,
             Contents::Waiting(op) => return Err(Error::invalid(op.name(), "it was read before it had run")),
         };
@@ -129,8 +153,10 @@ impl Graph {
         // No strides express the view, so the node changes to the layout that suits every view.
         let dense = self.handle(node.is_weight).fresh_copy(&whole)?;
         let mut state = node.state();
-        if !is_exposed && !state.is_lent && matches!(state.contents, Contents::Stored(_)) {
+        if !is_exposed && !state.is_lent && matches!(state.contents, Contents::Stored(_) | Contents::Kept(_)) {
             state.contents = Contents::Stored(dense.clone());
+            drop(state);
+            self.keep(node);
         }
         Ok(compose(&dense, &view.form).expect("a row-major tensor has every view"))
     }

@@ -2,10 +2,11 @@
 
 use super::Graph;
 use super::form;
+use super::kept::KeptFilter;
 use super::node::Contents;
 use super::run::Reach;
 use super::value::View;
-use crate::{DType, Filter, FilterOptions, Moments, Result, Tensor};
+use crate::{DType, FilterOptions, Moments, Result, Tensor};
 
 /// A layer needs one filter, or two if it sometimes follows an upsample.
 const MOST_FILTERS: usize = 2;
@@ -13,7 +14,7 @@ const MOST_FILTERS: usize = 2;
 #[derive(Default)]
 pub(super) struct Derived {
     /// The newest first, each with the form of the view that it was made from.
-    filters: Vec<(Tensor, FilterOptions, Filter)>,
+    filters: Vec<(Tensor, FilterOptions, KeptFilter)>,
     /// All its elements in f32.
     widened: Option<Tensor>,
     pub narrowed: super::small::Narrowed,
@@ -29,7 +30,7 @@ impl Graph {
     /// The plain weight is then dropped, and is unpacked for whatever reads it. What is not known as a weight may be
     /// an activation of a backward pass, so that waits for its second convolution. A filter with an upsample folded in
     /// has lost the plain taps, and they stay.
-    pub(super) fn filter(&self, weight: &View, options: FilterOptions) -> Result<Filter> {
+    pub(super) fn filter(&self, weight: &View, options: FilterOptions) -> Result<KeptFilter> {
         let node = &weight.node;
         self.evaluate(node)?;
         let known = {
@@ -38,7 +39,8 @@ impl Graph {
             state.derived.filters.iter().find(fits).map(|(.., filter)| filter.clone())
         };
         let pack = || self.handle(node.is_weight).filter(&self.tensor(weight)?, None, options);
-        let filter = known.clone().map_or_else(|| self.with_room(pack), Ok)?;
+        let filter =
+            known.clone().map_or_else(|| self.with_room(pack).map(|new| KeptFilter::new(&self.working, new)), Ok)?;
 
         let mut state = node.state();
         if state.is_exposed() {
@@ -48,7 +50,7 @@ impl Graph {
             state.derived.filters.truncate(MOST_FILTERS - 1);
             state.derived.filters.insert(0, (Tensor::clone(&weight.form), options, filter.clone()));
         }
-        let is_plain = matches!(state.contents, Contents::Stored(_));
+        let is_plain = matches!(state.contents, Contents::Stored(_) | Contents::Kept(_));
         if is_plain && (node.is_weight || known.is_some()) && weight.is_whole() && options != options.upsample() {
             let _plain = std::mem::replace(&mut state.contents, Contents::Packed(filter.clone().into()));
             drop(state);

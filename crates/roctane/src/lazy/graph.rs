@@ -5,6 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::group::{self, Demand};
+use super::kept::Keeping;
+use super::load::Batch;
 use super::node::{Contents, Node};
 use super::op::Op;
 use super::value::View;
@@ -12,7 +14,7 @@ use super::window::Windows;
 use super::{Pointwise, Value, WeightScope, patterns};
 use crate::context::Buffer;
 use crate::tensor::byte_len;
-use crate::{Binary, DType, Device, Error, Result, Tensor};
+use crate::{Binary, DType, Device, Error, MemoryStats, Result, Tensor};
 
 /// Records ops on a device, and runs them late and fused. Any thread may use it, and read any of its values.
 pub struct Graph {
@@ -22,8 +24,11 @@ pub struct Graph {
     pub(super) nothing: Tensor,
     windows: Windows,
     fuses: bool,
+    pub(super) offloads: bool,
+    pub(super) keeping: Keeping,
+    pub(super) batch: Batch,
     /// The most working memory that there can ever be.
-    ceiling: usize,
+    pub(super) ceiling: usize,
     /// `ROCTANE_LOG` asks for the log, which a framework's program has no subscriber to show.
     prints: bool,
 }
@@ -38,11 +43,15 @@ impl Graph {
     /// A graph with nothing in it.
     pub fn new(device: Device) -> Self {
         let level = std::env::var("ROCTANE_LOG").unwrap_or_default().to_lowercase();
+        let MemoryStats { budget, limit, .. } = device.memory();
         Self {
             nothing: Tensor::from_buffer(Arc::new(Buffer::imaginary(&device.context, 0, 0)), &[0], DType::U8),
             windows: Windows::default(),
             fuses: device.context.fusion.unwrap_or(true),
-            ceiling: device.memory().budget.unwrap_or(device.chip().memory_bytes),
+            offloads: device.context.offload.is_some(),
+            keeping: Keeping::default(),
+            batch: Batch::default(),
+            ceiling: budget.unwrap_or(device.chip().memory_bytes).min(limit.unwrap_or(usize::MAX)),
             prints: ["debug", "trace"].contains(&level.as_str()),
             weights: device.for_weights(),
             working: device,
@@ -62,12 +71,13 @@ impl Graph {
     ///
     /// Another thread's op that fails is left for that value's reader to report.
     pub fn synchronize(&self) -> Result<()> {
-        let outcome = self.flush();
+        let outcome = self.flush().and(self.finish_loading());
         self.working.synchronize().and(outcome)
     }
 
     /// As [`synchronize`](Self::synchronize), but it only queues the work.
     pub fn flush(&self) -> Result<()> {
+        self.keep_loose();
         let [own, others] = self.windows.drain();
         let _ = self.run(others, Demand::Drained, u64::MAX);
         self.run(own, Demand::Drained, u64::MAX).map_err(|failure| failure.error)
@@ -76,7 +86,7 @@ impl Graph {
     /// Tries `work` again if memory ran out, once the waiting ops have let go of their inputs.
     pub(super) fn with_room<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
         match work() {
-            Err(error) if error.is_out_of_memory() && self.fuses => {
+            Err(error) if error.is_out_of_memory() && (self.fuses || self.offloads) => {
                 let _ = self.flush();
                 work()
             }

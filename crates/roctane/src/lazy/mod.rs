@@ -17,6 +17,8 @@ mod filters;
 mod form;
 mod graph;
 mod group;
+mod kept;
+mod load;
 mod node;
 mod op;
 mod patterns;

@@ -8,10 +8,12 @@ use smallvec::SmallVec;
 
 use super::filters::Derived;
 use super::form::row_major;
+use super::kept::KeptFilter;
+use super::load::Unread;
 use super::op::Op;
 use super::small::Small;
 use crate::sync::lock;
-use crate::{Filter, Scalar, Tensor};
+use crate::{Scalar, Tensor, Weight};
 
 pub(super) struct Node {
     /// Greater than those of its inputs.
@@ -44,7 +46,11 @@ pub(super) enum Contents {
     /// It has the node's shape, and any strides.
     Stored(Tensor),
     /// A weight that is held only in the form that convolutions read.
-    Packed(Arc<Filter>),
+    Packed(Arc<KeptFilter>),
+    /// A weight that may be off the card.
+    Kept(Weight),
+    /// A weight that is still in its file.
+    Unread(Arc<Unread>),
     /// A weight that is held only as blocks or fp8.
     Small(Arc<Small>),
 }
@@ -55,6 +61,8 @@ pub(super) struct State {
     readers: SmallVec<[(u64, Weak<Node>); 2]>,
     /// Its tensor was given to code that may write through it.
     pub is_lent: bool,
+    /// It was readied for a write, and the writer has yet to get its tensor.
+    pub awaits_write: bool,
     /// The number that every element is.
     pub constant: Option<Scalar>,
     /// The memory of a join whose parts have begun to arrive.
@@ -92,6 +100,7 @@ impl Node {
                 contents,
                 readers: SmallVec::new(),
                 is_lent: false,
+                awaits_write: false,
                 constant: None,
                 room: None,
                 derived: Derived::default(),
@@ -168,8 +177,12 @@ impl Node {
     /// Gives it its result, and lets go of its inputs.
     pub fn store(&self, tensor: Tensor) {
         debug_assert_eq!((&tensor.shape, tensor.dtype), (&self.form.shape, self.form.dtype));
+        self.settle(Contents::Stored(tensor));
+    }
+
+    pub fn settle(&self, contents: Contents) {
         let mut state = self.state();
-        let _inputs = (std::mem::replace(&mut state.contents, Contents::Stored(tensor)), state.room.take());
+        let _inputs = (std::mem::replace(&mut state.contents, contents), state.room.take());
         self.is_waiting.store(false, Release);
         self.shelve();
         drop(state);

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::kept::KeptFilter;
 use super::small::SmallProduct;
 use super::value::View;
 use super::{Pointwise, RowNorm, Scoring};
-use crate::{Activation, DType, Filter, Fold, MatmulPolicy, Pairing, Scalar};
+use crate::{Activation, DType, Fold, MatmulPolicy, Pairing, Scalar};
 
 pub(super) enum Op {
     /// Unspecified values.
@@ -106,7 +107,7 @@ pub(super) struct Convolution {
     pub images: View,
     pub norm: Option<GroupNorm>,
     /// It has no bias of its own.
-    pub filter: Filter,
+    pub filter: KeptFilter,
     /// Before and after, down and then across.
     pub padding: [[usize; 2]; 2],
     pub bias: Option<View>,

@@ -1,4 +1,4 @@
-//! The `caching`, `managed` and `spill` strategies, which differ only in the memory that they reserve.
+//! The working memory of `caching`, `managed`, `spill` and `offload`, which differ only in what they do on a full card.
 //!
 //! Small and large blocks have separate segments, and a large segment is never cut for a much smaller block. So a
 //! small tensor that lives long cannot hold on to memory that a later job needs whole.
@@ -16,7 +16,7 @@ use super::blocks::Blocks;
 use super::growth::Growth;
 use super::{ALIGNMENT, Allocator, Heap, MemoryKind};
 use crate::size::{KIB, MIB};
-use crate::{AllocatorKind, Error, MemoryLimit, MemoryStats, Result};
+use crate::{AllocatorKind, MemoryStats, Result};
 
 const SMALL_BLOCK: usize = 64 * KIB;
 const SMALL_SEGMENT: usize = 2 * MIB;
@@ -110,6 +110,7 @@ impl Caching {
             self.shed(heap, 0..bytes, usize::MAX, bytes);
         }
         match self.grow(heap, bytes, segment) {
+            Err(error) if error.is_card_full() && heap.is_tentative() => return Err(error),
             Err(error) if error.is_out_of_memory() => self.release(heap),
             other => return other,
         }
@@ -121,9 +122,7 @@ impl Caching {
             return Ok(address);
         }
         match error {
-            Error::OutOfMemory { limit, .. }
-                if self.strategy == AllocatorKind::Spill && limit != MemoryLimit::Budget =>
-            {
+            error if error.is_card_full() && self.strategy == AllocatorKind::Spill => {
                 heap.reserve(MemoryKind::Host, bytes)
             }
             error => Err(error),

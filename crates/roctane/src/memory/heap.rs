@@ -4,17 +4,22 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::ALIGNMENT;
+use super::card::Card;
+use super::{ALIGNMENT, MemoryOptions};
 use crate::driver::Gpu;
 use crate::size::MIB;
 use crate::transfer::Transfers;
 use crate::{Available, Error, MemoryKind, MemoryLimit, MemoryStats, Result};
 
-/// What an [`Allocator`](super::Allocator) reserves its regions from. It refuses what would pass the budget.
+/// What an [`Allocator`](super::Allocator) reserves its regions from. It refuses what would pass the budget or the
+/// memory limit.
 pub struct Heap {
     gpu: Arc<Gpu>,
     transfers: Arc<Transfers>,
     capacity: usize,
+    card: Arc<Card>,
+    /// While it is set, a region must leave this much of the card's room, whatever the driver would grant.
+    spare: Option<usize>,
     regions: BTreeMap<u64, Region>,
     pub(super) stats: MemoryStats,
 }
@@ -29,9 +34,10 @@ pub(crate) struct Region {
 }
 
 impl Heap {
-    pub(super) fn new(gpu: &Arc<Gpu>, transfers: &Arc<Transfers>, capacity: usize, budget: Option<usize>) -> Self {
-        let stats = MemoryStats { budget, ..MemoryStats::default() };
-        Self { gpu: Arc::clone(gpu), transfers: Arc::clone(transfers), capacity, regions: BTreeMap::new(), stats }
+    pub(super) fn new(gpu: &Arc<Gpu>, transfers: &Arc<Transfers>, capacity: usize, options: &MemoryOptions) -> Self {
+        let stats = MemoryStats { budget: options.budget, limit: options.limit, ..MemoryStats::default() };
+        let (card, gpu, transfers) = (Card::of(gpu), Arc::clone(gpu), Arc::clone(transfers));
+        Self { gpu, transfers, capacity, card, spare: None, regions: BTreeMap::new(), stats }
     }
 
     /// The bytes that the budget still allows, if there is a budget.
@@ -41,12 +47,10 @@ impl Heap {
 
     /// Reserves a region of exactly `bytes` from the driver, and returns its aligned address.
     ///
-    /// The budget's refusal and the driver's are both [`Error::OutOfMemory`].
+    /// The refusals of the budget, the limit and the driver are all [`Error::OutOfMemory`].
     pub fn reserve(&mut self, kind: MemoryKind, bytes: usize) -> Result<u64> {
         match self.remaining() {
-            Some(available) if bytes > available => {
-                Err(Error::OutOfMemory { needed: bytes, available, limit: MemoryLimit::Budget, op: None })
-            }
+            Some(left) if bytes > left => Err(Available { bytes: left, limit: MemoryLimit::Budget }.refuse(bytes)),
             _ => self.obtain(kind, bytes, false),
         }
     }
@@ -60,17 +64,51 @@ impl Heap {
         if len == 0 {
             return Err(Error::invalid("reserve", "a region cannot be empty"));
         }
-        let Some(start) = self.gpu.allocate(kind, len)? else {
-            let Available { bytes, limit } = self.driver_room(0)?;
-            return Err(Error::OutOfMemory { needed: len, available: bytes, limit, op: None });
-        };
+        let start =
+            if kind == MemoryKind::Host { self.gpu.allocate(kind, len)? } else { self.take_of_card(kind, len)? };
+        let Some(start) = start else { return Err(self.card_room(0)?.refuse(len)) };
         self.regions.insert(start, Region { start, len, kind, weights });
         let stats = &mut self.stats;
         *(if weights { &mut stats.weights } else { &mut stats.reserved }) += len;
         stats.spilled += if kind == MemoryKind::Host { len } else { 0 };
         stats.peak = stats.peak.max(stats.reserved);
         stats.peak_spilled = stats.peak_spilled.max(stats.spilled);
+        stats.peak_on_card = stats.peak_on_card.max(stats.on_card());
         Ok(start)
+    }
+
+    fn take_of_card(&self, kind: MemoryKind, len: usize) -> Result<Option<u64>> {
+        if let Some(spare) = self.spare
+            && len.saturating_add(spare) > self.card_room(0)?.bytes
+        {
+            return Ok(None);
+        }
+        if !self.card.claim(len, self.stats.limit.unwrap_or(usize::MAX)) {
+            return Ok(None);
+        }
+        let start = self.gpu.allocate(kind, len);
+        if !matches!(start, Ok(Some(_))) {
+            self.card.give_back(len);
+        }
+        start
+    }
+
+    /// Runs `reserve`, whose regions must leave `spare` bytes of the card's room. A driver may grant more than it has.
+    pub(super) fn leaving<T>(&mut self, spare: usize, reserve: impl FnOnce(&mut Self) -> T) -> T {
+        self.spare = Some(spare);
+        let outcome = reserve(self);
+        self.spare = None;
+        outcome
+    }
+
+    /// Whether the caller has another way to make room than to give up the cache.
+    pub(super) fn is_tentative(&self) -> bool {
+        self.spare.is_some()
+    }
+
+    /// The most of the card that there can ever be.
+    pub(super) fn ceiling(&self) -> usize {
+        self.capacity.min(self.stats.limit.unwrap_or(usize::MAX))
     }
 
     /// Gives back the region that starts at `address`, once the device has finished all its work. Any other address
@@ -82,7 +120,7 @@ impl Heap {
         unsafe { self.gpu.free(kind, start) };
         let stats = &mut self.stats;
         *(if weights { &mut stats.weights } else { &mut stats.reserved }) -= len;
-        stats.spilled -= if kind == MemoryKind::Host { len } else { 0 };
+        if kind == MemoryKind::Host { stats.spilled -= len } else { self.card.give_back(len) }
     }
 
     /// The region that holds the whole of a block.
@@ -91,17 +129,27 @@ impl Heap {
         (address.checked_add(len as u64)? <= region.start + region.len as u64).then_some(*region)
     }
 
-    /// What could be reserved once `cached` bytes were released. The budget wins over the driver.
-    pub(super) fn room(&self, cached: usize) -> Result<Available> {
-        match self.remaining() {
-            Some(remaining) => Ok(Available { bytes: remaining.saturating_add(cached), limit: MemoryLimit::Budget }),
-            None => self.driver_room(cached),
-        }
+    /// What could be reserved once `cached` bytes of working memory and `weights` were released. The budget wins over
+    /// the driver, but not over the limit.
+    pub(super) fn room(&self, cached: usize, weights: usize) -> Result<Available> {
+        let Some(remaining) = self.remaining() else { return self.card_room(cached + weights) };
+        let room = Available { bytes: remaining.saturating_add(cached), limit: MemoryLimit::Budget };
+        Ok(self.within_limit(room, cached + weights))
     }
 
-    pub(super) fn driver_room(&self, cached: usize) -> Result<Available> {
-        let held = self.stats.reserved + self.stats.weights - self.stats.spilled;
-        Ok(room_on_device(self.gpu.free_memory()?, self.capacity, held, cached))
+    /// What the card would have for this device once `freed` bytes were released, whatever the budget.
+    pub(super) fn card_room(&self, freed: usize) -> Result<Available> {
+        let room = room_on_device(self.gpu.free_memory()?, self.capacity, self.stats.on_card(), freed);
+        Ok(self.within_limit(room, freed))
+    }
+
+    fn within_limit(&self, room: Available, freed: usize) -> Available {
+        match self.stats.limit.map(|limit| limit.saturating_add(freed).saturating_sub(self.card.held())) {
+            Some(left) if left < room.bytes => {
+                Available { bytes: left / ALIGNMENT * ALIGNMENT, limit: MemoryLimit::Process }
+            }
+            _ => room,
+        }
     }
 }
 

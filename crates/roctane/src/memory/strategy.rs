@@ -21,10 +21,13 @@ pub enum AllocatorKind {
     ForcedManaged,
     /// `spill`: caches device memory, and goes on in mapped host memory when the device is full.
     Spill,
+    /// `offload`: caches device memory, and streams the weights that do not fit from the host as they are used.
+    Offload,
 }
 
 impl AllocatorKind {
-    const ALL: [Self; 6] = [Self::Caching, Self::Direct, Self::Arena, Self::Managed, Self::ForcedManaged, Self::Spill];
+    const ALL: [Self; 7] =
+        [Self::Caching, Self::Direct, Self::Arena, Self::Managed, Self::ForcedManaged, Self::Spill, Self::Offload];
 
     /// The name that options and variables take.
     pub const fn name(self) -> &'static str {
@@ -35,6 +38,7 @@ impl AllocatorKind {
             Self::Managed => "managed",
             Self::ForcedManaged => "managed:force",
             Self::Spill => "spill",
+            Self::Offload => "offload",
         }
     }
 
@@ -49,7 +53,7 @@ impl FromStr for AllocatorKind {
 
     fn from_str(text: &str) -> Result<Self> {
         let kind = Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text.trim()));
-        kind.ok_or_else(|| Error::option("allocator", text, "use caching, direct, arena, managed or spill"))
+        kind.ok_or_else(|| Error::option("allocator", text, "use caching, direct, arena, managed, spill or offload"))
     }
 }
 
@@ -76,6 +80,9 @@ pub(crate) fn choose(requested: Option<AllocatorKind>, chip: &Chip) -> Result<(A
                     chip.arch
                 ),
             });
+        }
+        (Some(AllocatorKind::Offload), true, _) => {
+            (choose(None, chip)?.0, "an integrated GPU's memory is the host's, so `offload` has nothing to stream")
         }
         (Some(kind), _, _) => (kind, "it was asked for"),
         (None, false, _) => (AllocatorKind::Caching, "a discrete GPU is fastest in its own memory"),

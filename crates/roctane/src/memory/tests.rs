@@ -78,7 +78,7 @@ fn play(kind: AllocatorKind, budget: Option<usize>, steps: Vec<Step>) {
 fn no_strategy_overlaps_misaligns_miscounts_or_passes_its_budget() {
     use AllocatorKind::*;
 
-    for kind in [Caching, Direct, Arena, Managed, Spill] {
+    for kind in [Caching, Direct, Arena, Managed, Spill, Offload] {
         let config = Config { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
         let budgets = prop::option::weighted(0.7, prop_oneof![0..100 * KIB, 0..5 * MIB]);
         let outcome = TestRunner::new(config).run(&(budgets, steps()), |(budget, steps)| {

@@ -8,9 +8,8 @@ use super::placement::place;
 use crate::compile::Program;
 use crate::context::{Buffer, Context};
 use crate::ops::{Planned, Settings};
-use crate::sync::lock;
 use crate::tensor::MOST_ELEMENTS;
-use crate::{ALIGNMENT, Available, Chip, Error, Result};
+use crate::{ALIGNMENT, Available, Chip, Result};
 
 /// Rehearsed buffers get addresses from here up, clear of every real one, so that overlap checks still work.
 const FIRST_ADDRESS: u64 = 1 << 60;
@@ -46,8 +45,8 @@ impl Notes {
     pub fn allocate(&mut self, context: &Arc<Context>, bytes: usize) -> Result<Arc<Buffer>> {
         // No device has this much, and merely counting the launches over more could take hours.
         if bytes > MOST_ELEMENTS {
-            let Available { bytes: available, limit } = lock(&context.memory).available()?;
-            return Err(Error::OutOfMemory { needed: bytes, available: available.min(MOST_ELEMENTS), limit, op: None });
+            let Available { bytes: available, limit } = context.available()?;
+            return Err(Available { bytes: available.min(MOST_ELEMENTS), limit }.refuse(bytes));
         }
         let index = self.requests.len();
         for (dropped, _) in self.live.extract_if(.., |(_, buffer)| buffer.strong_count() == 0) {

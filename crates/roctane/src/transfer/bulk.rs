@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{Span, Transfers};
 use crate::Result;
-use crate::driver::Queue;
+use crate::driver::{Pinned, Queue};
 use crate::sync::share;
 
 /// Starting a thread for less than this would cost more than it saves.
@@ -54,6 +54,34 @@ impl Transfers {
         let result = share(pieces, threads, send, || progress(done.load(Relaxed)));
         // After a failure too: the targets will be freed, and their next user must not be overwritten.
         queues.iter().try_for_each(|&queue| self.hand_over(queue)).and(result)
+    }
+
+    /// Uploads memory that is pinned already, in one copy that waits for no kernel. Later kernels wait for it.
+    ///
+    /// # Safety
+    /// Both sides are `to.len` long, the host never writes `from` again, and no kernel that the copy could overtake
+    /// uses `to`.
+    pub unsafe fn upload_pinned(&self, to: Span, from: &Pinned) -> Result<()> {
+        // SAFETY: the caller's promise. Each side waits for the device before it is freed.
+        let result = unsafe { self.gpu.copy_to_device(to.address, from, 0, to.len, Queue::TransferB) };
+        self.hand_over(Queue::TransferB).and(result)
+    }
+
+    /// Waits for the compute stream, and copies to memory that is pinned already.
+    ///
+    /// # Safety
+    /// Both sides are `from.len` long, and `to` is dropped untouched if this fails.
+    pub unsafe fn download_pinned(&self, from: Span, to: &mut Pinned) -> Result<()> {
+        self.flush()?;
+        // SAFETY: the caller's promise. Each side waits for the device before it is freed.
+        unsafe { self.gpu.copy_to_host(to, from.address, from.len, Queue::Compute) }?;
+        self.gpu.wait(Queue::Compute)
+    }
+
+    /// Calls `fill` with each chunk of `out` and its offset, on the threads that a transfer of that size has.
+    pub fn fill_on_host(&self, out: &mut [u8], fill: impl Fn(usize, &mut [u8]) -> Result<()> + Sync) -> Result<()> {
+        let (step, (threads, _)) = (self.pool.chunk_bytes(), self.crew(out.len()));
+        share(out.chunks_mut(step).enumerate(), threads, |_, (index, out)| fill(index * step, out), || ())
     }
 
     /// # Safety

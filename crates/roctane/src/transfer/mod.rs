@@ -4,7 +4,7 @@
 //! pages itself, which on a file mapping can be thousands of times slower. So the caller may also change or free its
 //! memory as soon as a call returns.
 //!
-//! Locks are taken in this order: the device's memory, the packer, the pool.
+//! Locks are taken in this order: the offloaded weights, the device's memory, the packer, the pool.
 
 mod bulk;
 mod packer;

@@ -24,13 +24,14 @@ pub struct WeightFile {
     header: Header,
 }
 
+#[derive(Clone)]
 enum Bytes {
-    File(File, Stamp),
+    File(Arc<File>, Stamp),
     Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
 }
 
 /// What a write to a file changes, and renaming or deleting it does not.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct Stamp {
     len: u64,
     modified: Option<SystemTime>,
@@ -54,7 +55,7 @@ impl WeightFile {
         }
         let file = File::open(path).map_err(io)?;
         let stamp @ Stamp { len, .. } = Stamp::of(&file).map_err(io)?;
-        Self::new(path.to_owned(), Bytes::File(file, stamp), len)
+        Self::new(path.to_owned(), Bytes::File(file.into(), stamp), len)
     }
 
     /// Takes a file that is already in memory: a `memmap2::Mmap` or `MmapMut`, a `Vec<u8>` or a static slice.
@@ -138,6 +139,16 @@ impl WeightFile {
             }
             _ => self.read_at(info.range.start + offset as u64, out),
         }
+    }
+
+    /// The same open file, for reading tensors whose places are known.
+    pub(super) fn without_header(&self) -> Self {
+        Self { path: self.path.clone(), bytes: self.bytes.clone(), header: Header::default() }
+    }
+
+    /// Whether a change to it would be noticed, which one to the caller's memory would not.
+    pub(super) fn is_on_disk(&self) -> bool {
+        matches!(self.bytes, Bytes::File(..))
     }
 
     pub(super) fn require(&self, name: &str) -> Result<&WeightInfo> {

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use super::Origin;
 use super::layout::{Slab, pack};
 use crate::context::Buffer;
 use crate::size::MIB;
 use crate::tensor::byte_len;
-use crate::{DType, Device, Result, Tensor, WeightFile, WeightInfo};
+use crate::{DType, Device, Result, Tensor, Weight, WeightFile, WeightInfo};
 
 /// The most that is on the device in the file's type at one time, waiting to be converted.
 const CONVERSION_BATCH: usize = 256 * MIB;
@@ -86,6 +87,41 @@ impl Device {
         self.for_weights().load(file, wanted, options)
     }
 
+    /// As [`load_weights`](Self::load_weights), but under `offload` they need not fit.
+    #[doc(hidden)]
+    pub fn load_kept(
+        &self,
+        file: &WeightFile,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+        options: LoadOptions<'_>,
+    ) -> Result<HashMap<String, Weight>> {
+        let wanted: Vec<_> = names.into_iter().map(|name| want(file, name.as_ref())).collect::<Result<_>>()?;
+        let (total, dtype) = (bytes_of(&wanted), options.dtype);
+        let mut report = options.progress.unwrap_or_else(|| Box::new(|_| ()));
+        let (movable, fixed): (Vec<_>, Vec<_>) =
+            wanted.into_iter().partition(|tensor| self.could_move(tensor.info.byte_len()));
+
+        let (mut weights, mut done) = (HashMap::new(), 0);
+        for batch in [fixed].into_iter().chain(movable.into_iter().map(|tensor| vec![tensor])) {
+            let bytes = bytes_of(&batch);
+            let mut progress = |now: usize| report(LoadProgress { done: done + now, total });
+            if let [tensor] = &batch[..]
+                && dtype.is_none_or(|dtype| !converts(tensor, dtype))
+                && let Some(weight) = self.leave_in_file(&Origin::new(file, &tensor.name)?)
+            {
+                weights.insert(tensor.name.clone(), weight);
+                progress(bytes);
+            } else {
+                let options = LoadOptions { dtype, progress: Some(Box::new(|now| progress(now.done))) };
+                let loaded = self.for_weights().load(file, batch, options)?;
+                weights.extend(loaded.into_iter().map(|(name, tensor)| (name, self.keep(tensor))));
+            }
+            done += bytes;
+        }
+        self.bring_in_new_weights();
+        Ok(weights)
+    }
+
     fn load(
         &self,
         file: &WeightFile,
@@ -145,7 +181,10 @@ impl Device {
         let mut tensors = BTreeMap::new();
         for (slab, buffer) in slabs.iter().zip(&buffers) {
             for &(index, offset) in &slab.members {
-                let (part, tensor) = (Buffer::slice(buffer, offset, sizes[index])?, &wanted[index]);
+                // Only a weight that has an allocation to itself can be offloaded.
+                let is_alone = slab.members.len() == 1 && self.could_move(slab.len);
+                let part = if is_alone { Arc::clone(buffer) } else { Buffer::slice(buffer, offset, sizes[index])? };
+                let tensor = &wanted[index];
                 tensors.insert(index, Tensor::from_buffer(part, tensor.info.shape(), dtype(tensor)));
             }
         }
@@ -155,13 +194,16 @@ impl Device {
 
 fn want<'a>(file: &'a WeightFile, name: &str) -> Result<Wanted<'a>> {
     let info = file.require(name)?;
-    let unknown = || {
+    Ok(Wanted { name: name.to_owned(), info, dtype: loadable_type(file, name, info)? })
+}
+
+pub(super) fn loadable_type(file: &WeightFile, name: &str, info: &WeightInfo) -> Result<DType> {
+    info.dtype().ok_or_else(|| {
         let stored = info.dtype_name();
         file.invalid(format!(
             "stores `{name}` as {stored}, which cannot be loaded; use an f32, f16, bf16 or fp8 release"
         ))
-    };
-    Ok(Wanted { name: name.to_owned(), info, dtype: info.dtype().ok_or_else(unknown)? })
+    })
 }
 
 /// A checkpoint's integers are indices or packed codes, which a float would spoil.

@@ -58,11 +58,11 @@ impl FreeMemory {
     }
 }
 
-fn number_in(file: &Path) -> Option<usize> {
+pub(crate) fn number_in(file: &Path) -> Option<usize> {
     fs::read_to_string(file).ok()?.trim().parse().ok()
 }
 
-fn available_ram(meminfo: &Path) -> Option<usize> {
+pub(crate) fn available_ram(meminfo: &Path) -> Option<usize> {
     let text = fs::read_to_string(meminfo).ok()?;
     let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
     line.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(KIB)

@@ -9,6 +9,7 @@ mod instance;
 mod lt;
 
 pub(crate) use compiler::AmdCompiler;
+pub(crate) use free_memory::{available_ram, number_in};
 pub(crate) use instance::Instance;
 use roctane_hip_sys::{Hip, hipError_t, hipSuccess};
 

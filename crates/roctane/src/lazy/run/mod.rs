@@ -21,7 +21,7 @@ impl Graph {
     pub(super) fn run_group(&self, group: &Group) -> Result<()> {
         let root = &group.root;
         let _running = lock(&root.running);
-        if root.op().is_none() {
+        if root.op().is_none() || self.offloads && self.offer_weights(group) {
             return Ok(());
         }
         let target = Target { graph: self, group, device: self.handle(root.is_weight), root };
@@ -36,6 +36,7 @@ impl Graph {
             Work::Alone(op) => target.alone(op),
         };
         root.store(result?);
+        self.keep(root);
         Ok(())
     }
 
@@ -156,7 +157,7 @@ impl Target<'_> {
     fn convolution(&self, conv: &Convolution) -> Result<Tensor> {
         let graph = self.graph;
         let (images, residual) = (graph.tensor(&conv.images)?, graph.optional(&conv.residual)?);
-        let filter = conv.filter.with_bias(conv.bias.as_ref().map(|bias| graph.widened(bias)).transpose()?);
+        let filter = conv.filter.lend(self.device, conv.bias.as_ref().map(|bias| graph.widened(bias)).transpose()?)?;
         let norm = conv.norm.as_ref().map(|norm| Ok((graph.norm(norm, &images)?, norm.activation))).transpose()?;
         let slot = self.slot([&images].into_iter().chain(&residual))?.filter(|slot| slot.strides[1] == 1);
 

@@ -1,5 +1,7 @@
 //! The values of a small weight, for the ops that cannot read its codes.
 
+use std::sync::Arc;
+
 use super::{Small, small_of};
 use crate::lazy::node::{Contents, Node};
 use crate::lazy::{Graph, Value};
@@ -46,7 +48,7 @@ impl Graph {
     }
 
     /// All the values of a small node. Unless it is to stay small, it keeps them.
-    pub(in crate::lazy) fn widen(&self, node: &Node, small: &Small) -> Result<Tensor> {
+    pub(in crate::lazy) fn widen(&self, node: &Arc<Node>, small: &Small) -> Result<Tensor> {
         if small.lasts(&node.form) {
             self.parts(small)?.values(self.device(), node.form.dtype)
         } else {
@@ -54,18 +56,19 @@ impl Graph {
         }
     }
 
-    fn widen_for_good(&self, node: &Node, small: &Small) -> Result<Tensor> {
+    fn widen_for_good(&self, node: &Arc<Node>, small: &Small) -> Result<Tensor> {
         let values = self.parts(small)?.values(self.handle(true), node.form.dtype)?.reshape(&node.form.shape)?;
         let mut state = node.state();
         if matches!(state.contents, Contents::Small(_)) {
             let _codes = std::mem::replace(&mut state.contents, Contents::Stored(values.clone()));
             drop(state);
+            self.keep(node);
         }
         Ok(values)
     }
 
     /// Gives a node values of its own if it is small, because its codes may be written.
-    pub(in crate::lazy) fn detach(&self, node: &Node) -> Result<()> {
+    pub(in crate::lazy) fn detach(&self, node: &Arc<Node>) -> Result<()> {
         small_of(node).map_or(Ok(()), |small| self.with_room(|| self.widen_for_good(node, &small).map(drop)))
     }
 

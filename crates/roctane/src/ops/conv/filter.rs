@@ -46,7 +46,7 @@ impl FilterOptions {
 /// A convolution's weight and bias on one device, in the form that its kernels read. Cloning shares the memory.
 #[derive(Debug, Clone)]
 pub struct Filter {
-    pub(super) packed: Tensor,
+    pub(crate) packed: Tensor,
     /// Dense f32.
     pub(super) bias: Option<Tensor>,
     pub(super) window: Window,

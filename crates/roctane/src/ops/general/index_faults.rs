@@ -133,7 +133,7 @@ impl Device {
         let mut state = lock(&context.index_faults.0);
         let table = match state.table {
             Some(table) => table,
-            None => *state.table.insert(lock(&context.memory).allocate(TABLE_BYTES, true)?),
+            None => *state.table.insert(context.allocate(TABLE_BYTES, true)?),
         };
         if state.threads.len() == SLOTS {
             state.end_round(context)?;
