@@ -215,6 +215,37 @@ pub const EDITS: &[Edit] = &[
         files: &["src/safetensors.rs"],
         change: Prologue("convert", "let _scope = crate::rocm::WeightScope::enter();"),
     },
+    // Small weights, and LoRAs.
+    Edit {
+        name: "E5M2 is loaded",
+        files: &["src/safetensors.rs"],
+        change: Prologue("convert", "if let Some(tensor) = crate::rocm::load_e5m2(view, device)? { return Ok(tensor); }"),
+    },
+    Edit {
+        name: "the error of a truncated safetensors file names the tensor",
+        files: &["src/safetensors.rs"],
+        change: ReplaceAll("safetensors::SafeTensors::deserialize(", "crate::rocm::deserialize("),
+    },
+    Edit {
+        name: "so does that of an unknown type of block",
+        files: &["src/quantized/gguf_file.rs"],
+        change: After(
+            "GgmlDType::from_u32(ggml_dtype)",
+            r#".map_err(|error| error.context(format!("`{tensor_name}` has a type of block that Candle cannot read")))"#,
+        ),
+    },
+    Edit {
+        name: "a tensor of a GGUF file is named in its errors, and takes its LoRAs",
+        files: &["src/quantized/gguf_file.rs"],
+        change: After(
+            "tensor_info.read(reader, self.tensor_data_offset, device)",
+            r#".map_err(|error| error.context(format!("cannot read `{name}` from the GGUF file")))
+               .and_then(|mut tensor| match &mut tensor.storage {
+                   super::QStorage::Rocm(storage) => storage.adapt(name, &tensor.shape).map(|()| tensor),
+                   _ => Ok(tensor),
+               })"#,
+        ),
+    },
 ];
 
 const OPEN_AS_CUDA: &str = "if let Some(device) = crate::rocm::as_cuda::open(ordinal)? { return Ok(device); }";

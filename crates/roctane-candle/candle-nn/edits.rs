@@ -53,6 +53,12 @@ pub const EDITS: &[Edit] = &[
         files: &["src/var_builder.rs"],
         change: Prologue("VarBuilderArgs::get_unchecked_dtype", WEIGHT_SCOPE),
     },
+    // Small weights, and LoRAs.
+    Edit {
+        name: "what `VarBuilder` gives takes its fp8 scale and its LoRAs",
+        files: &["src/var_builder.rs"],
+        change: Prologue("VarBuilder::from_backend", "let backend = crate::rocm_weights::finishing(backend);"),
+    },
 ];
 
 const WEIGHT_SCOPE: &str = "let _scope = candle::rocm::WeightScope::enter();";

@@ -16,6 +16,7 @@ mod pretrained;
 mod quantized;
 mod support;
 mod vae;
+mod weights;
 
 /// The published tests, as `build.rs` leaves them.
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]

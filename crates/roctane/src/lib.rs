@@ -90,4 +90,4 @@ pub use plan::Plan;
 pub use scalar::{Operand, Scalar};
 pub use size::{ALIGNMENT, ByteSize};
 pub use tensor::Tensor;
-pub use weights::{LoadOptions, LoadProgress, WeightFile, WeightInfo};
+pub use weights::{LoadOptions, LoadProgress, LoraTarget, Loras, WeightFile, WeightInfo};

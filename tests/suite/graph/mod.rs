@@ -1,6 +1,7 @@
 //! The lazy graph, through the interface that the adapters use.
 
 mod burn;
+mod loras;
 mod patterns;
 mod programs;
 mod random;

@@ -10,20 +10,20 @@ use crate::support::{self, Seeded, relative_error};
 
 const DEPTH: usize = 64;
 
-fn weight(graph: &Graph, seed: u64, shape: &[usize], dtype: DType) -> Value {
+pub(super) fn weight(graph: &Graph, seed: u64, shape: &[usize], dtype: DType) -> Value {
     let _scope = WeightScope::enter();
     seeded(graph, seed, shape, dtype)
 }
 
 /// `[lines, DEPTH]` in Q8_0, and its values.
-struct Matrix {
+pub(super) struct Matrix {
     bytes: Value,
     shape: [usize; 2],
-    values: Vec<f32>,
+    pub values: Vec<f32>,
 }
 
 impl Matrix {
-    fn new(graph: &Graph, seed: u64, lines: usize, scale: f32) -> Self {
+    pub fn new(graph: &Graph, seed: u64, lines: usize, scale: f32) -> Self {
         let codes = Seeded::new(seed).bytes(lines * DEPTH);
         let block = |codes: &[u8]| [&f16::from_f32(scale).to_le_bytes(), codes].concat();
         let bytes: Vec<u8> = codes.chunks(32).flat_map(block).collect();
@@ -32,7 +32,7 @@ impl Matrix {
         Self { bytes, shape: [lines, DEPTH], values: codes.iter().map(|&code| f32::from(code as i8) * scale).collect() }
     }
 
-    fn blocks(&self) -> Blocks<'_> {
+    pub fn blocks(&self) -> Blocks<'_> {
         Blocks { bytes: &self.bytes, format: BlockFormat::Q8_0, shape: &self.shape, side: None }
     }
 }

@@ -8,5 +8,7 @@
 #[deny(unused, clippy::all)]
 #[macro_use]
 mod rocm;
+#[deny(unused, clippy::all)]
+mod rocm_weights;
 
 include!(concat!(env!("OUT_DIR"), "/candle-nn/src/lib.rs"));

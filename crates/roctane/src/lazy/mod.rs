@@ -37,3 +37,5 @@ pub use record::Input;
 pub use scope::WeightScope;
 pub use small::{Blocks, Side};
 pub use value::Value;
+
+pub use crate::weights::{Asked, Scales, Scaling, explain_safetensors};

@@ -88,8 +88,9 @@ pub(super) fn damaged(problem: String) -> String {
     format!("has a damaged header: {problem}; download it again")
 }
 
-pub(super) fn truncated(needed: u64, file_len: u64) -> String {
-    format!("is truncated: its header describes {needed} bytes, but it has {file_len}; download it again")
+pub(super) fn truncated(needed: u64, file_len: u64, first_cut: Option<&str>) -> String {
+    let cut = first_cut.map(|name| format!(" at `{name}`")).unwrap_or_default();
+    format!("is truncated{cut}: its header describes {needed} bytes, but it has {file_len}; download it again")
 }
 
 impl Header {
@@ -113,7 +114,9 @@ impl Header {
             needed = needed.max(info.range.end);
         }
         if needed > file_len {
-            return Err(truncated(needed, file_len));
+            let cut = self.tensors.iter().filter(|(_, info)| info.range.end > file_len);
+            let first = cut.min_by_key(|(_, info)| info.range.start).map(|(name, _)| name.as_str());
+            return Err(truncated(needed, file_len, first));
         }
         // With no overlap, loading a file never takes more memory than its length.
         let mut stored: Vec<_> = self.tensors.iter().filter(|(_, info)| !info.range.is_empty()).collect();

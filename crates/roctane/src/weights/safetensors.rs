@@ -18,7 +18,7 @@ pub(super) fn header_len(start: &[u8], file_len: u64) -> Result<usize, String> {
     let opens_object = start.get(8..).is_some_and(|rest| rest.trim_ascii_start().starts_with(b"{"));
     match claimed {
         Some(len) if opens_object && len <= MAX_HEADER && len <= file_len - 8 => Ok(len as usize),
-        Some(len) if opens_object && len <= MAX_HEADER => Err(truncated(len + 8, file_len)),
+        Some(len) if opens_object && len <= MAX_HEADER => Err(truncated(len + 8, file_len, None)),
         _ => Err(match (identify(start), claimed) {
             (Some(problem), _) => problem.to_owned(),
             (None, Some(len)) if opens_object => format!(
@@ -56,6 +56,12 @@ fn identify(start: &[u8]) -> Option<&'static str> {
 pub(super) fn parse(json: &[u8], file_len: u64) -> Result<Header, String> {
     let header: Header = serde_json::from_slice(json).map_err(|error| damaged(error.to_string()))?;
     header.place(8 + json.len() as u64, file_len)
+}
+
+/// What is wrong with a safetensors file that another reader has refused, as the rest of a sentence about it.
+pub fn explain_safetensors(bytes: &[u8]) -> Option<String> {
+    let len = bytes.len() as u64;
+    header_len(bytes, len).and_then(|json_len| parse(&bytes[8..][..json_len], len)).err()
 }
 
 #[derive(Deserialize)]

@@ -92,6 +92,12 @@ impl RocmDevice {
         self.with_storage(tensor, |storage| storage.value(tensor.layout()))
     }
 
+    #[doc(hidden)]
+    pub fn tensor_of(&self, value: Value) -> Result<Tensor> {
+        let shape = Shape::from_dims(value.shape());
+        Ok(self.hold(Ok(value))?.into_tensor(shape))
+    }
+
     fn with_storage<T>(&self, tensor: &Tensor, read: impl FnOnce(&RocmStorage) -> Result<T>) -> Result<T> {
         match &*tensor.storage() {
             Storage::Rocm(storage) => read(storage),

@@ -20,7 +20,7 @@ pub use roctane;
 pub use roctane::lazy::WeightScope;
 pub use storage::RocmStorage;
 pub(crate) use storage::join;
-pub(crate) use weights::Files;
+pub(crate) use weights::{Files, deserialize, load_e5m2};
 
 use crate::backend::BackendDevice;
 use crate::{Device, Result};

@@ -86,6 +86,9 @@ impl QRocmStorage {
     }
 
     pub(crate) fn data(&self) -> Result<Vec<u8>> {
+        if self.side.is_some() {
+            crate::bail!("these blocks have a LoRA beside them, which their bytes would lose; dequantize them instead")
+        }
         Ok(self.device.graph().read(&self.stored)?.reinterpret(Native::U8)?.to_vec()?)
     }
 
@@ -125,6 +128,20 @@ impl QRocmStorage {
 
     fn blocks<'a>(&'a self, format: BlockFormat, shape: &'a [usize]) -> Blocks<'a> {
         Blocks { bytes: &self.stored, format, shape, side: self.side.as_ref() }
+    }
+
+    /// Gives the tensor `name` of a GGUF file this thread's LoRAs.
+    pub(crate) fn adapt(&mut self, name: &str, shape: &Shape) -> Result<()> {
+        let (graph, shape) = (self.device.graph(), shape.dims());
+        match encoding(self.dtype) {
+            Encoding::Blocks(format) => self.side = graph.side_of(name, self.blocks(format, shape))?,
+            Encoding::Floats(_) => {
+                if let Some(merged) = graph.adapted(name, &graph.reshape(&self.stored, shape)?, true)? {
+                    self.stored = graph.reshape(&merged, &[merged.len()])?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Its floats in `dtype`.

@@ -3,6 +3,7 @@
 //! Such a node holds [`Contents::Small`]. A product reads its codes where they lie, and a lookup widens only the lines
 //! that it picks. Any other op gets a widened copy from `Graph::tensor`.
 
+mod loading;
 mod narrow;
 mod product;
 mod widen;
@@ -24,7 +25,7 @@ pub(super) struct Small {
     /// A row-major matrix, of fp8 or of the bytes of whole blocks.
     pub codes: View,
     pub format: Option<BlockFormat>,
-    /// An f32 factor for each line. One number is repeated.
+    /// An f32 factor for all lines, or one for each.
     scale: Option<View>,
     side: Option<Side>,
 }
@@ -63,13 +64,18 @@ impl Small {
         self.format.is_none() && form.shape.len() == 2 && form.dtype != DType::F32
     }
 
+    fn is_plain(&self) -> bool {
+        self.scale.is_none() && self.side.is_none()
+    }
+
     fn lines(&self, start: usize, count: usize) -> Result<Self> {
         let part = |view: &View| Ok::<_, Error>(view.with(view.form.narrow(0, start, count)?));
+        let scale = |scale: &View| if scale.form.len() == 1 { Ok(scale.clone()) } else { part(scale) };
         let side = |side: &Side| Ok::<_, Error>(Side { down: side.down.clone(), up: part(&side.up)? });
         Ok(Self {
             codes: part(&self.codes)?,
             format: self.format,
-            scale: self.scale.as_ref().map(part).transpose()?,
+            scale: self.scale.as_ref().map(scale).transpose()?,
             side: self.side.as_ref().map(side).transpose()?,
         })
     }
@@ -91,9 +97,9 @@ fn fp8_of(view: &View) -> Option<Arc<Small>> {
 }
 
 impl Value {
-    /// Whether it is a weight that was widened from fp8, and that no op has stored.
+    /// Whether it is a weight that was widened from fp8, has no scale or LoRA yet, and is still held so.
     pub fn is_fp8(&self) -> bool {
-        fp8_of(&self.0).is_some()
+        fp8_of(&self.0).is_some_and(|small| small.is_plain())
     }
 }
 
@@ -118,7 +124,7 @@ impl Graph {
             Small { codes, format: None, scale: None, side: None }
         } else {
             // Every wider type holds the codes exactly, but would round a scale or a side in its own way.
-            Small::clone(&*fp8_of(x).filter(|small| small.scale.is_none() && small.side.is_none())?)
+            Small::clone(&*fp8_of(x).filter(|small| small.is_plain())?)
         };
         Some(self.add_small(small, x.shape(), dtype))
     }

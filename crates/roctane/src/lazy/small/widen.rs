@@ -85,7 +85,7 @@ impl Graph {
             let picked = Parts {
                 codes: pick(&all.codes)?,
                 format: all.format,
-                scale: all.scale.as_ref().map(pick).transpose()?,
+                scale: all.scale.map(|scale| if scale.len() == 1 { Ok(scale) } else { pick(&scale) }).transpose()?,
                 side: all.side.map(|[down, up]| pick(&up).map(|up| [down, up])).transpose()?,
             };
             picked.values(device, view.dtype())

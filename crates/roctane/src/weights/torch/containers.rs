@@ -58,7 +58,7 @@ fn entries(source: &Source) -> Parsed<HashMap<String, Option<Range<u64>>>> {
         }
         let (start, end) = archive.get_entry(record.wayfinder()).map_err(broken)?.compressed_data_range();
         if end > source.len || start > end {
-            return Err(truncated(end, source.len));
+            return Err(truncated(end, source.len, None));
         }
         let is_stored = record.compression_method() == CompressionMethod::STORE;
         if entries.insert(name.clone(), is_stored.then_some(start..end)).is_some() {
@@ -93,7 +93,7 @@ pub(super) fn sequence(source: &Source) -> Parsed<Saved> {
         let count = Cursor::new(source, position..source.len.min(start)).unsigned::<8>()?;
         position = count.saturating_mul(size).saturating_add(start);
         if position > source.len {
-            return Err(truncated(position, source.len));
+            return Err(truncated(position, source.len, None));
         }
         storages.insert(key.clone(), start..position);
     }
