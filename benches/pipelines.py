@@ -5,17 +5,23 @@ The peer needs PyTorch, diffusers, transformers and gguf. It fails if any job do
 """
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 OPS = ["products", "rows", "quantized", "attention", "pointwise", "tiny", "load"]
-MODELS = ["flux", "flux_q4k", "sdxl", "sd15", "t5", "llama", "esrgan", "vae"]
+FLUX = ["flux", "flux_fp8", "flux_q4k", "flux_lora", "flux_lora_kohya"]
+MODELS = [*FLUX, "sdxl", "sd15", "t5", "llama", "esrgan", "vae"]
 BUILTIN = "ROCTANE_MATMUL=builtin"
+# The variables with which a job always runs again.
+AGAIN = {"products": [BUILTIN], "rows": [BUILTIN], "flux_fp8": ["ROCTANE_FP8_ACTIVATIONS=1"]}
+SIZES = {"peak_bytes": "at the peak", "weight_bytes": "of weights"}
 HERE = Path(__file__).resolve().parent
 MANIFEST = HERE.parent / "crates/roctane-candle/Cargo.toml"
 
@@ -29,22 +35,36 @@ class Run:
         self.records: list[Record] = []
         self.failed: list[str] = []
 
+    def add(self, record: Record) -> None:
+        """Shows it at once, so that a run that is cut short has lost nothing. The peer gives a model's row twice."""
+        others = [other for other in self.records if any(other[key] != record[key] for key in ("job", "work", "side"))]
+        if len(others) == len(self.records):
+            sizes = [f", {record[key] / 2**30:.2f} GiB {what}" for key, what in SIZES.items() if key in record]
+            print(f"{record['work']}, {record['side']}: {duration(record['seconds'])}{''.join(sizes)}", flush=True)
+        self.records = [*others, record]
+
     def roctane(self, job: str, settings: str) -> None:
         """Each job has a process of its own, so that its first run and its memory owe nothing to another."""
         side = settings.replace("ROCTANE_", "") or "Roctane"
         variables = dict(setting.split("=", 1) for setting in settings.split())
-        done = subprocess.run([*self.command, job], env=os.environ | variables, stdout=subprocess.PIPE, text=True)
-        self.records += [json.loads(line) | {"job": job, "side": side} for line in done.stdout.splitlines()]
-        if done.returncode:
+        with subprocess.Popen([*self.command, job], env=os.environ | variables, stdout=subprocess.PIPE) as process:
+            for line in process.stdout or []:
+                self.add(json.loads(line) | {"job": job, "side": side})
+        if process.returncode:
             self.failed.append(f"{job} on {side}")
 
     def peer(self, process: "subprocess.Popen[str]") -> None:
         cases = {json.dumps(record["case"]): record["case"] for record in self.records if record["case"]}
-        answers = [json.loads(line) for line in process.communicate(json.dumps(list(cases.values())))[0].splitlines()]
-        for ours in {record["work"]: record for record in self.records}.values():
-            shared = {key: ours[key] for key in ("job", "work", "flop", "bytes") if key in ours}
-            self.records += [shared | answer | {"peer": True} for answer in answers if answer["case"] == ours["case"]]
-        if process.returncode:
+        works = {record["work"]: record for record in self.records}.values()
+        assert process.stdin and process.stdout
+        # A peer that could not import its libraries has gone, and its status says so.
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            json.dump(list(cases.values()), process.stdin)
+        for answer in map(json.loads, process.stdout):
+            for ours in (work for work in works if work["case"] == answer["case"]):
+                shared = {key: ours[key] for key in ("job", "work", "flop", "bytes") if key in ours}
+                self.add(shared | answer | {"peer": True})
+        if process.wait():
             self.failed.append("the peer")
 
 
@@ -90,7 +110,7 @@ def model_table(records: list[Record]) -> None:
             kernels, seconds = record["kernels"], record["seconds"]
             shares = [f"{seconds / times[peer]:.2f}" if peer in times else "" for peer in ("eager", "compiled")]
             spans = [record["queued_seconds"], sum(kernel[2] for kernel in kernels), record["first_seconds"]]
-            memory = [f"{record[key] / 2**30:.2f}" for key in ("peak_bytes", "weight_bytes")]
+            memory = [f"{record[key] / 2**30:.2f}" for key in SIZES]
             launches = f"{sum(kernel[1] for kernel in kernels):,}"
             rows.append([work, record["side"], duration(seconds), *shares, *memory, launches])
             rows[-1] += map(duration, spans)
@@ -130,14 +150,16 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     cargo = ["cargo", "run", "--quiet", "--release", f"--manifest-path={MANIFEST}", "--package=candle-bench", "--"]
-    run, peer = Run(([args.binary] if args.binary else cargo) + ["--small"] * args.small), None
+    files, peer = tempfile.TemporaryDirectory(), None
+    run = Run([*([args.binary] if args.binary else cargo), f"--files={files.name}", *["--small"] * args.small])
     if args.peer != "none" and not args.small:
         # It imports its libraries meanwhile, and leaves the GPU alone until it is sent the cases.
         command = [sys.executable, str(HERE / "torch_pipelines.py"), args.peer]
         peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    for job in args.jobs or OPS + MODELS:
-        for settings in dict.fromkeys(["", *[BUILTIN] * (job in ("products", "rows")), *args.also]):
-            run.roctane(job, settings)
+    with files:
+        for job in args.jobs or OPS + MODELS:
+            for settings in dict.fromkeys(["", *AGAIN.get(job, []), *args.also]):
+                run.roctane(job, settings)
     if peer:
         run.peer(peer)
     if args.json:

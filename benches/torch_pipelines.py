@@ -141,6 +141,7 @@ class Peer:
                 with self.attempt():
                     gc.collect()
                     timed.append((case, time_model(case["name"], side)))
+                    self.answer(case, timed[-1][1] | {"kernels": []})
         # The profiler slows every later launch of the process, so the models are built again once all are timed.
         for case, figures in timed:
             with self.attempt():

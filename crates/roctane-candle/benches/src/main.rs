@@ -3,14 +3,18 @@
 //! `benches/pipelines.py` runs it beside PyTorch, and makes the tables.
 
 mod esrgan;
+mod files;
 mod measure;
 mod models;
 mod ops;
 mod weights;
 
+use std::path::PathBuf;
+
 use candle_core::Result;
 use clap::{Parser, ValueEnum};
 use measure::Bench;
+use models::Flux;
 
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -31,8 +35,14 @@ enum Job {
     Load,
     /// A step of FLUX.1 at 1024 px, in bf16.
     Flux,
+    /// The same from files of scaled fp8, which take 11 GiB of disk.
+    FluxFp8,
     /// The same with Q4_K weights.
     FluxQ4k,
+    /// That with a LoRA of rank 32 in diffusers' layers, which has the queries, keys and values apart.
+    FluxLora,
+    /// That with one in kohya's layers, which are the model's.
+    FluxLoraKohya,
     /// A step of SDXL's UNet at 1024 px, for a batch of 2, in f16.
     Sdxl,
     /// The same for Stable Diffusion 1.5 at 512 px.
@@ -54,6 +64,9 @@ struct Args {
     /// Shrink the job to a size that the simulator can run.
     #[arg(long)]
     small: bool,
+    /// A folder in which to keep a job's files for its next run.
+    #[arg(long)]
+    files: Option<PathBuf>,
 }
 
 fn main() -> Result<()> {
@@ -67,8 +80,11 @@ fn main() -> Result<()> {
         Job::Pointwise => ops::pointwise(bench),
         Job::Tiny => ops::tiny(bench),
         Job::Load => ops::load(bench),
-        Job::Flux => models::flux(bench, false),
-        Job::FluxQ4k => models::flux(bench, true),
+        Job::Flux => models::flux(bench, Flux::Bf16),
+        Job::FluxFp8 => models::flux(bench, Flux::Fp8(args.files.as_deref().unwrap_or(tempfile::tempdir()?.path()))),
+        Job::FluxQ4k => models::flux(bench, Flux::Q4k),
+        Job::FluxLora => models::flux(bench, Flux::Q4kLora { is_split: true }),
+        Job::FluxLoraKohya => models::flux(bench, Flux::Q4kLora { is_split: false }),
         Job::Sdxl => models::unet(bench, true),
         Job::Sd15 => models::unet(bench, false),
         Job::T5 => models::t5(bench),

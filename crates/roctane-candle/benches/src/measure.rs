@@ -117,7 +117,18 @@ impl Bench {
     }
 
     /// Times one call of a model, and refuses a result that is not finite.
-    pub fn model(&self, name: &str, runs: usize, mut work: impl FnMut() -> Result<Tensor>) -> Result<()> {
+    pub fn model(&self, name: &str, runs: usize, work: impl FnMut() -> Result<Tensor>) -> Result<()> {
+        self.model_beside(name, name, runs, work)
+    }
+
+    /// The same, to be compared with the peer's model of another name.
+    pub fn model_beside(
+        &self,
+        name: &str,
+        peer: &str,
+        runs: usize,
+        mut work: impl FnMut() -> Result<Tensor>,
+    ) -> Result<()> {
         let first = self.burst(1, &mut work)?.done;
         self.warm_up(&mut work)?;
         self.runtime.release_cache();
@@ -134,7 +145,7 @@ impl Bench {
             "first_seconds": first, "peak_bytes": memory.peak, "weight_bytes": memory.weights,
             "compilations": self.runtime.compilations(), "rms": rms, "kernels": kernels,
         });
-        self.print(name, json!({ "op": "model", "name": name }), seconds, figures);
+        self.print(name, json!({ "op": "model", "name": peer }), seconds, figures);
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! candle-transformers' models, as its examples set them up.
 
 use std::io::Cursor;
+use std::path::Path;
 
 use candle_core::quantized::gguf_file::Content;
 use candle_core::{DType, Device, Result, Tensor};
@@ -12,7 +13,9 @@ use candle_transformers::models::stable_diffusion::unet_2d::{
 use candle_transformers::models::stable_diffusion::vae::{AutoEncoderKL, AutoEncoderKLConfig};
 use candle_transformers::models::{quantized_llama, t5};
 use candle_transformers::quantized_var_builder::VarBuilder;
+use roctane::{LoraTarget, Loras, WeightFile};
 
+use crate::files;
 use crate::measure::Bench;
 use crate::weights::{drawn, entries_of, gguf};
 
@@ -55,8 +58,21 @@ pub fn unet(bench: &Bench, xl: bool) -> Result<()> {
     bench.model(if xl { "sdxl" } else { "sd15" }, 7, || unet.forward(&latents, 500.0, &text))
 }
 
+/// What FLUX is loaded from.
+#[derive(Clone, Copy)]
+pub enum Flux<'a> {
+    Bf16,
+    /// Files in this folder.
+    Fp8(&'a Path),
+    Q4k,
+    /// With a LoRA in diffusers' layers, or else in kohya's.
+    Q4kLora {
+        is_split: bool,
+    },
+}
+
 /// The quantized model takes f32, as Candle's example gives it.
-pub fn flux(bench: &Bench, quantized: bool) -> Result<()> {
+pub fn flux(bench: &Bench, weights: Flux) -> Result<()> {
     let config = flux::model::Config {
         depth: bench.size(19, 1),
         depth_single_blocks: bench.size(38, 1),
@@ -65,20 +81,43 @@ pub fn flux(bench: &Bench, quantized: bool) -> Result<()> {
         context_in_dim: bench.size(4096, 256),
         ..flux::model::Config::dev()
     };
-    let (device, dtype) = (&bench.device, if quantized { DType::F32 } else { DType::BF16 });
-    let model: Box<dyn WithForward> = if quantized {
-        let file = gguf(&[], &entries_of(|weights| flux::model::Flux::new(&config, weights).map(drop))?);
-        Box::new(flux::quantized_model::Flux::new(&config, VarBuilder::from_gguf_buffer(&file, device)?)?)
-    } else {
-        Box::new(flux::model::Flux::new(&config, drawn(dtype, device))?)
+    let (device, entries) = (&bench.device, entries_of(|weights| flux::model::Flux::new(&config, weights).map(drop))?);
+    let (name, peer, dtype) = match weights {
+        Flux::Bf16 => ("flux", "flux", DType::BF16),
+        Flux::Fp8(_) => ("flux_fp8", "flux", DType::BF16),
+        Flux::Q4k => ("flux_q4k", "flux_q4k", DType::F32),
+        Flux::Q4kLora { is_split: true } => ("flux_lora", "flux_q4k", DType::F32),
+        Flux::Q4kLora { is_split: false } => ("flux_lora_kohya", "flux_q4k", DType::F32),
     };
+    let mut loras = Loras::new();
+    if let Flux::Q4kLora { is_split } = weights {
+        loras.add(WeightFile::from_memory("lora", files::flux_lora(&entries, is_split)?)?, 1.0)?;
+    }
+    let model = loras.apply(LoraTarget::Denoiser, || -> Result<Box<dyn WithForward>> {
+        Ok(match weights {
+            Flux::Bf16 => Box::new(flux::model::Flux::new(&config, drawn(dtype, device))?),
+            Flux::Fp8(folder) => {
+                let shards = files::fp8(folder, &entries)?;
+                // SAFETY: the files are this program's own, and stay as they are.
+                let weights = unsafe { candle_nn::VarBuilder::from_mmaped_safetensors(&shards, dtype, device) }?;
+                Box::new(flux::model::Flux::new(&config, weights)?)
+            }
+            Flux::Q4k | Flux::Q4kLora { .. } => {
+                let weights = VarBuilder::from_gguf_buffer(&gguf(&[], &entries), device)?;
+                Box::new(flux::quantized_model::Flux::new(&config, weights)?)
+            }
+        })
+    })?;
+    if let Some(key) = loras.unmatched().first() {
+        candle_core::bail!("`{key}` reached no weight");
+    }
     let (side, text) = (bench.size(128, 4), bench.random(&[1, bench.size(512, 4), config.context_in_dim], dtype)?);
     let (pooled, latent) = (bench.random(&[1, 768], dtype)?, bench.random(&[1, 16, side, side], dtype)?);
     let flux::sampling::State { img, img_ids, txt, txt_ids, vec } =
         flux::sampling::State::new(&text, &pooled, &latent)?;
     let (time, guidance) = (Tensor::new(&[0.5f32], device)?, Tensor::new(&[4f32], device)?);
     let step = || model.forward(&img, &img_ids, &txt, &txt_ids, &time, &vec, Some(&guidance));
-    bench.model(if quantized { "flux_q4k" } else { "flux" }, 5, step)
+    bench.model_beside(name, peer, 5, step)
 }
 
 pub fn t5(bench: &Bench) -> Result<()> {

@@ -27,7 +27,13 @@ enum Source {
     Listed(Sender<Entry>),
 }
 
-fn is_norm_scale(name: &str, dims: &[usize]) -> bool {
+/// The same endless bytes every time.
+pub fn noise() -> impl Iterator<Item = u8> {
+    let step = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
+    std::iter::successors(Some(1), step).map(|state| (state >> 56) as u8)
+}
+
+pub fn is_norm_scale(name: &str, dims: &[usize]) -> bool {
     dims.len() == 1 && !name.ends_with("bias")
 }
 
@@ -96,8 +102,7 @@ pub fn gguf(counts: &[(&str, usize)], entries: &[Entry]) -> Vec<u8> {
     let mut file = head.concat();
     file.resize(file.len().next_multiple_of(32), 0);
 
-    let step = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
-    let mut noise = std::iter::successors(Some(1), step).map(|state| (state >> 56) as u8);
+    let mut noise = noise();
     for mean in [0.0, 1.0] {
         let near_mean = |byte: u8| (mean + (f32::from(byte) - 127.5) / 1275.0).to_le_bytes();
         file.extend(noise.by_ref().take(floats).flat_map(near_mean));
