@@ -30,3 +30,7 @@ fn translate(error: roctane_vae::Error) -> Error {
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/candle.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/weights.md")]
+struct SmallWeights;

@@ -183,6 +183,17 @@ fn a_scale_is_applied_once_in_whichever_order_a_model_asks() -> Result<()> {
 }
 
 #[test]
+fn each_square_of_128_takes_its_own_scale() -> Result<()> {
+    let graph = graph();
+    let (codes, scale) = (weight(&graph, 1, &[130, 136], DType::F8E4M3), weight(&graph, 2, &[2, 2], DType::F32));
+    let scaled = graph.scaled("a.weight", &cast(&graph, &codes, DType::F32)?, &scale)?;
+    let (codes, scale) = (host(&graph, &codes)?, host(&graph, &scale)?);
+    let expected = codes.iter().enumerate().map(|(at, code)| code * scale[at / 136 / 128 * 2 + at % 136 / 128]);
+    assert_eq!(host(&graph, &scaled)?, expected.collect::<Vec<_>>());
+    Ok(())
+}
+
+#[test]
 fn a_scale_that_is_missing_or_of_another_shape_is_refused() {
     for sign in ["scaled_fp8", "model.scaled_fp8", "model.a.comfy_quant", "model.a.input_scale"] {
         let outcome = Scales::default().scaling("model.a.weight", Asked::Widened(2), |name| name == sign);

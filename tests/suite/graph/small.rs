@@ -92,6 +92,19 @@ fn products_with_blocks_write_into_a_join() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn rows_of_f32_that_several_products_read_are_rounded_once_and_their_results_are_joined_in_bf16() -> Result<()> {
+    let (machine, graph) = counted();
+    let (matrix, x) = (Matrix::new(&graph, 1, 16, 1.0 / 256.0), seeded(&graph, 2, &[40, DEPTH], DType::F32));
+    let both = |x: &Value| {
+        graph.join(&[&graph.quantized_matmul(x, matrix.blocks())?, &graph.quantized_matmul(x, matrix.blocks())?], 1)
+    };
+    let by_hand = || cast(&graph, &both(&cast(&graph, &x, DType::BF16)?)?, DType::F32);
+    assert_eq!(host(&graph, &both(&x)?)?, host(&graph, &by_hand()?)?);
+    assert_eq!(launches_of(&machine, &graph, || both(&x)), launches_of(&machine, &graph, by_hand));
+    Ok(())
+}
+
 /// Two heads of 32, whose keys and values follow those of a stored cache.
 fn attention(graph: &Graph, qkv: &Value, cache: &Value) -> Result<Value> {
     let tokens = qkv.shape()[0];

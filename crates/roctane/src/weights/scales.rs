@@ -1,4 +1,4 @@
-//! The scale tensors of fp8 files, as ComfyUI writes them, and who is to apply each.
+//! The scale tensors of fp8 files, and who is to apply each.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -6,8 +6,9 @@ use std::sync::Mutex;
 use crate::sync::lock;
 use crate::{Error, Result, WeightFile};
 
-/// What follows a layer's name in that of its weight's scale: in files with a marker, and in newer ones.
-const SCALES: [&str; 2] = ["scale_weight", "weight_scale"];
+/// What follows a layer's name in that of its weight's scale: in ComfyUI's files with a marker, in its newer ones,
+/// and in language models'. Despite its name, the last multiplies too.
+const SCALES: [&str; 3] = ["scale_weight", "weight_scale", "weight_scale_inv"];
 /// The other tensors that only a scaled layer has.
 const SIGNS: [&str; 3] = ["scale_input", "input_scale", "comfy_quant"];
 /// The tensor that marks a model whose linear layers are all scaled.
@@ -96,7 +97,7 @@ impl Scales {
 }
 
 fn lacks(name: &str, sign: &str) -> String {
-    let [old, new] = SCALES;
+    let [old, new, _] = SCALES;
     format!(
         "has no `{old}` or `{new}` for `{name}`, though {sign} says that it is scaled; convert or download it again"
     )

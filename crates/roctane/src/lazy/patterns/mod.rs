@@ -57,7 +57,9 @@ pub(super) fn rewrite(graph: &Graph, op: &Op, form: &Tensor) -> Result<Option<Va
             _ => None,
         },
         Op::Rows(rows) => casts::unwiden_rows(graph, rows),
-        Op::Join(axis, parts) => join::extend(graph, *axis, parts, form),
+        Op::Join(axis, parts) => {
+            narrowed::join(graph, *axis, parts).or_else(|| join::extend(graph, *axis, parts, form))
+        }
         Op::Product(product) => filled::find(graph, product).or_else(|| attention::find(graph, product, form)),
         _ => None,
     };

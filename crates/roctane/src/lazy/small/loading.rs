@@ -9,19 +9,33 @@ use crate::{Binary, DType, Device, Ending, Error, Result, Tensor, WeightFile};
 
 /// The products of a side are fastest at a multiple of this rank.
 const RANK_STEP: usize = 8;
+/// The side of the squares of a language model's matrix that have a scale each.
+const SQUARE: usize = 128;
 /// The most of a weight that is in f32 at one time, while it is merged.
 const MERGED_BYTES: usize = 32 * MIB;
 
 impl Graph {
-    /// The fp8 weight `name` times a scale, which is one number or one for each of its lines.
+    /// The fp8 weight `name` times a scale, which is one number, or one for each of its lines or squares.
+    ///
+    /// No product reads the last kind, so that weight is widened now.
     pub fn scaled(&self, name: &str, weight: &Value, scale: &Value) -> Result<Value> {
         let (_scope, view) = (WeightScope::enter(), self.input(weight)?);
         let refuse = |problem: String| Error::invalid("load", format!("`{name}` {problem}"));
         let small = fp8_of(&view).filter(|small| small.is_plain()).ok_or_else(|| refuse("is not plain fp8".into()))?;
         let lines = view.shape()[0];
+        if let (&[_, depth], &[down, across]) = (view.shape(), scale.shape())
+            && [down, across] == [lines, depth].map(|extent| extent.div_ceil(SQUARE))
+            && scale.len() > 1
+        {
+            let (codes, scale) = (self.read(&Value::new(small.codes.clone()))?, self.read(scale)?);
+            return self.eager(|device| device.cast(&scaled_by_squares(device, &codes, &scale)?, view.dtype()));
+        }
         if scale.len() != 1 && (scale.len() != lines || scale.shape()[0] != lines) {
             let (shape, own) = (view.shape(), scale.shape());
-            return Err(refuse(format!("is {shape:?}, so its scale must be one number or {lines}, and not {own:?}")));
+            let fits = format!("one number, {lines}, or one for each {SQUARE} x {SQUARE}");
+            return Err(refuse(format!(
+                "is {shape:?}, so its scale is {fits}, and not {own:?}; ask for it in fp8 to scale it yourself"
+            )));
         }
         let mut scale = self.reshape(scale, &[scale.len()])?;
         if scale.dtype() != DType::F32 {
@@ -72,6 +86,15 @@ impl Graph {
         })?;
         Ok(Side { down: self.hold(down)?.0.clone(), up: self.hold(up)?.0.clone() })
     }
+}
+
+fn scaled_by_squares(device: &Device, codes: &Tensor, scale: &Tensor) -> Result<Tensor> {
+    let (values, [down, across]) = (device.cast(codes, DType::F32)?, [scale.shape[0], scale.shape[1]]);
+    let spread = device.cast(scale, DType::F32)?.reshape(&[down, 1, across, 1])?;
+    let spread =
+        device.reshaped(&spread.broadcast_to(&[down, SQUARE, across, SQUARE])?, &[down * SQUARE, across * SQUARE])?;
+    let factors = spread.narrow(0, 0, codes.shape[0])?.narrow(1, 0, codes.shape[1])?;
+    device.binary_into(Binary::Mul, &values, &factors, &values).map(|()| values)
 }
 
 /// One `down` and one `up` in f32, whose product is the sum of the updates of a weight of `shape`.
