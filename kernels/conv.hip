@@ -12,8 +12,9 @@
 //   With AHEAD it is read a step ahead.
 // - Taps in time only lengthen the run of chunks: the patch goes on from the next frame's address.
 // - With at most LIVE outputs, half of a tile's multiplies are dropped.
-constexpr bool LEAN = NORM >= 0;
 #include "results.h"
+
+static_assert(LEAN || NORM < 0, "only a lean kernel has the registers for a GroupNorm");
 
 constexpr int BLOCK_HEIGHT = WAVES_DOWN * ROWS, WAVE_ROWS = ROWS + KERNEL - 1;
 constexpr int PATCH_WIDTH = TILE_ROWS + KERNEL - 1, PATCH_HEIGHT = BLOCK_HEIGHT + KERNEL - 1;
@@ -63,7 +64,7 @@ struct Stager {
     const Strides& strides = args.input_strides;
     const int base_y = READS_SPARE ? min(max(top, 0), args.height - 1) : first_y;
     const int base_x = READS_SPARE ? min(max(left, 0), args.width - 1) : first_x;
-    base = depth.frame + base_y * strides.y + base_x * strides.x + (READS_SPARE ? 0 : depth.channel + channel());
+    base = share.input + base_y * strides.y + base_x * strides.x + (READS_SPARE ? 0 : depth.channel + channel());
     first = (first_y - base_y) * u32(strides.y) + (first_x - base_x) * u32(strides.x) + depth.channel + channel();
     down = PASS_ROWS * int(strides.y);
     edge = (source_of(top + y(EDGE_PASS), args.height, border) - first_y) * u32(strides.y) +
@@ -71,7 +72,7 @@ struct Stager {
     // A wave stages part of one row, so these steps take no vector registers.
     const int wave_y = top + wave() * WAVE / (4 * TILE_ROWS);
     const auto step_to = [&](int row) { return min(max(row - wave_y, -1), PATCH_HEIGHT) * int(strides.y); };
-    lowest = step_to(0), highest = step_to(args.height - 1), mirror = border == REFLECT ? -1 : 0;
+    lowest = step_to(0), highest = step_to(args.height - 1), mirror = border == REFLECT && args.height > 1 ? -1 : 0;
     u32 present = 0;
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
       const bool in_rows = u32(top + y(pass) + rim) < u32(args.height + 2 * rim);
@@ -179,7 +180,7 @@ DEVICE void write_normed(const Results& results, const Pixels& pixels, const Pro
   }
   lds_barrier();
   float factors[ROWS * LANE_ROWS];
-  const float per_channel = 1.f / args.out_channels;
+  const float per_channel = fast_reciprocal(float(args.out_channels));
   UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) {
     float squares = 0.f;
     UNROLL for (int across = 0; across < WAVES_ACROSS; across++) squares += totals[across][place(p)];
@@ -204,8 +205,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) conv(const Produ
   alignas(16) __shared__ float affines[2][2 * CHUNK];
 
   const Share share(args);
-  const int blocks_across = (args.out_width + TILE_ROWS - 1) / TILE_ROWS;
-  const int block_y = share.row_block / blocks_across * BLOCK_HEIGHT, block_x = share.row_block % blocks_across * TILE_ROWS;
+  u32 block = share.row_block;
+  const int block_x = args.line.take(block) * TILE_ROWS, block_y = block * BLOCK_HEIGHT;
 
   Stager stager(args, share, block_y, block_x);
   Factors factors = {args.affine + i64(share.image) * 2 * args.channels, args.channels};

@@ -6,7 +6,7 @@
 // Tile: a block makes WAVES_DOWN * ROWS * 16 consecutive pixels of WAVES_ACROSS * COLUMNS * 32 channels.
 // Speed: the input is gathered again for each tap and a barrier follows each chunk, so it stays below conv.hip.
 // The 1x1 convolutions of a VAE are bound by memory.
-constexpr bool LEAN = false;
+#define LEAN 0
 #include "results.h"
 
 constexpr int BLOCK_PIXELS = WAVES_DOWN * ROWS * TILE_ROWS;
@@ -20,7 +20,7 @@ constexpr bool IN_PLACE = !AHEAD && CHUNK_STEPS <= 2;
 constexpr int HELD_STEPS = IN_PLACE ? CHUNK_STEPS : 1;
 
 DEVICE Pixel output_pixel(const ProductArgs& args, const Share& share, int row) {
-  const u32 index = u32(share.row_block) * BLOCK_PIXELS + row, y = index / args.out_width;
+  const u32 index = u32(share.row_block) * BLOCK_PIXELS + row, y = args.line.into(index);
   return {int(y), int(index - y * args.out_width), y < u32(args.out_height)};
 }
 
@@ -36,7 +36,7 @@ struct Gatherer {
 
   METHOD Gatherer(const ProductArgs& args, const Share& share) : depth(share.start) {
     const Strides& strides = args.input_strides;
-    const T* image = depth.frame + share.group * args.channels * args.input_channel_stride;
+    const T* image = share.input + share.group * args.channels * args.input_channel_stride;
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
       const Pixel pixel = output_pixel(args, share, pass * PASS_PIXELS + threadIdx.x / 4);
       top[pass] = pixel.inside ? pixel.y * args.stride_y - args.pad_top + share.phase_y : args.height;
@@ -71,7 +71,7 @@ struct Gatherer {
 
   // Channels past the end get a scale and a shift of zero, which every activation keeps at zero.
   METHOD void normalize(const ProductArgs& args, const Share& share) {
-    const int channel = own_channel(), all_channels = args.groups * args.channels;
+    const int channel = own_channel(), all_channels = args.groups.value * args.channels;
     const float* from = args.affine + i64(share.image) * 2 * all_channels + share.group * args.channels + channel;
     PieceAffine norm;
     if (ALIGNED) {
@@ -102,7 +102,7 @@ struct Gatherer {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, MATRIX == MMA ? 4 : RESIDENT) gemm(const ProductArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gemm(const ProductArgs args) {
   __shared__ Stages<BLOCK_PIXELS> stages;
 
   const Share share(args);

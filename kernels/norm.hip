@@ -13,8 +13,7 @@ struct GatherArgs {
   const T* input;
   Moment* partial;
   i64 image_stride, channel_stride, y_stride, x_stride;
-  u64 count;  // of threads that have work
-  u32 channels, width, pixels, slot_pixels, slots;
+  u32 channels, width, pixels, slots, first_block;
   int wide;  // channels come in whole, aligned pieces
 };
 
@@ -34,36 +33,49 @@ struct AffineArgs {
   float epsilon;
 };
 
-// A thread takes N channels of one slot's pixels.
-template <int N> DEVICE void gather(const GatherArgs& args) {
-  const u64 index = u64(blockIdx.x) * THREADS + threadIdx.x;
-  if (index >= args.count) return;
-  const u32 units = args.channels / N, channel = index % units * N, slot = index / units % args.slots;
-  const i64 image = index / units / args.slots;
-  const u32 first = slot * args.slot_pixels, count = min(args.slot_pixels, args.pixels - first);
-  const T* plane = args.input + image * args.image_stride + channel * args.channel_stride;
+// A block takes one slot's pixels for a band of channels. A thread takes N channels of every SHARES-th pixel, so that even
+// a small image gives many threads little to do.
+constexpr u32 SLOT_PIXELS = 256, SHARES = 16, BAND = THREADS / SHARES;
+typedef float Totals[2][PIECE][THREADS];
 
-  u32 y = first / args.width, x = first % args.width;
+template <int N> DEVICE void gather(const GatherArgs& args, Totals& totals) {
+  const u32 block = args.first_block + blockIdx.x, bands = (args.channels / N + BAND - 1) / BAND;
+  const u32 slot = block / bands % args.slots, share = threadIdx.x / BAND;
+  const u32 own = (block % bands * BAND + threadIdx.x % BAND) * N, channel = min(own, args.channels - N);
+  const i64 image = block / bands / args.slots;
+  const u32 first = slot * SLOT_PIXELS, count = min(SLOT_PIXELS, args.pixels - first);
+  const T* plane = args.input + image * args.image_stride + channel * args.channel_stride;
+  const auto load = [&](u32 pixel, float (&values)[N]) {
+    const u32 y = pixel / args.width;
+    load_values(plane + y * args.y_stride + (pixel - y * args.width) * args.x_stride, values);
+  };
+
   float pivots[N], sums[N] = {}, squares[N] = {};
-  load_values(plane + y * args.y_stride + x * args.x_stride, pivots);
-  _Pragma("unroll 4") for (u32 i = 0; i < count; i++) {
+  load(first, pivots);
+  // In place of a pixel past the end comes the pivot, which adds nothing.
+  _Pragma("unroll 8") for (u32 i = 0; i < SLOT_PIXELS; i += SHARES) {
     float values[N];
-    load_values(plane + y * args.y_stride + x * args.x_stride, values);
+    load(first + (i + share < count ? i + share : 0), values);
     UNROLL for (int e = 0; e < N; e++) {
       const float distance = values[e] - pivots[e];
       sums[e] += distance;
       squares[e] = fmaf(distance, distance, squares[e]);
     }
-    if (++x == args.width) x = 0, y++;
   }
-  UNROLL for (int e = 0; e < N; e++)
-    args.partial[(image * args.channels + channel + e) * args.slots + slot] =
-        moment_about(pivots[e], float(count), sums[e], squares[e]);
+  UNROLL for (int e = 0; e < N; e++) totals[0][e][threadIdx.x] = sums[e], totals[1][e][threadIdx.x] = squares[e];
+  __syncthreads();
+  if (share >= N || own >= args.channels) return;
+  float sum = 0.f, square = 0.f;
+  for (u32 other = threadIdx.x % BAND; other < THREADS; other += BAND) sum += totals[0][share][other], square += totals[1][share][other];
+  float pivot = pivots[0];
+  UNROLL for (int e = 1; e < N; e++) pivot = share == e ? pivots[e] : pivot;
+  args.partial[(image * args.channels + channel + share) * args.slots + slot] = moment_about(pivot, float(count), sum, square);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) gather_moments(const GatherArgs args) {
-  if (args.wide) gather<PIECE>(args);
-  else gather<1>(args);
+  __shared__ Totals totals;
+  if (args.wide) gather<PIECE>(args, totals);
+  else gather<1>(args, totals);
 }
 
 // The moments of two sets together. The last term is the variance between them.

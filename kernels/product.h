@@ -4,8 +4,8 @@
 // A block is WAVES_DOWN x WAVES_ACROSS waves, and a wave holds ROWS x COLUMNS tiles. Rows are output pixels and
 // columns are output channels. ALIGNED promises that channels are consecutive and come in whole, aligned runs.
 //
-// The kernel defines LEAN first. A lean one follows a GroupNorm and has no registers to spare, so it knows no taps in time,
-// parts, borders, scales or slopes.
+// A LEAN kernel knows no taps in time, parts, borders or per-pixel norms, which cost the others a twentieth of their speed.
+// RESIDENT is the second of the launch bounds.
 #pragma once
 #include "steps.h"
 #include "tile.h"
@@ -21,14 +21,6 @@ template <int PIXELS> struct alignas(16) Stages {
   METHOD T* operator[](int buffer) { return all + buffer * (MATRIX == MFMA ? CHUNK : PIXELS * CHUNK_PITCH); }
 };
 
-// The second of the launch bounds. On NVIDIA it counts blocks, two of which must share the registers. On AMD it counts a
-// SIMD's waves: with room for no more than 256 registers, CDNA's compiler keeps the sums where vector instructions reach them.
-#if MATRIX == MMA || (MATRIX == MFMA && !defined(__gfx908__))
-constexpr int RESIDENT = 2;
-#else
-constexpr int RESIDENT = 1;
-#endif
-
 // Mirrored by `ProductArgs` in the runtime. Strides count elements; optional pointers may be null.
 struct ProductArgs {
   const T* input;
@@ -42,13 +34,14 @@ struct ProductArgs {
   Strides input_strides, residual_strides, output_strides;
   i64 input_channel_stride;
   int channels, out_channels;  // of one group
-  int groups;
   int phase_bits;              // 1 when a 2x upsample is folded in: each of four phases writes every other pixel
   int height, width, out_height, out_width;  // the output's are those of one phase
   int kernel_height, kernel_width, stride_y, stride_x, dilation_y, dilation_x, pad_top, pad_left;
   int input_activation, border;
-  u32 column_blocks, row_blocks, first_block, first_column;
-  u32 part_count, part_size;  // the blocks that divide one sum's depth, and the step between their results
+  Divisor groups, column_blocks, row_blocks, frame_chunks;
+  Divisor line;        // the blocks across an image in conv.hip, and its width in gemm.hip
+  Divisor part_count;  // the blocks that divide one sum's depth
+  u32 part_size, first_block, first_column;
   Closing closing;
   PixelNorm norm;  // its output is optional
   Clip clip;
@@ -56,17 +49,15 @@ struct ProductArgs {
 
 // A place in the depth of a sum, which runs through the chunks of one frame after another.
 struct Depth {
-  const T* frame;
-  int channel, index, frames_left;
+  int channel, frame, last_frame;
 
   // Goes on by a chunk, and returns the distance to the next frame if that starts. After the last, `channel` is past the end.
   METHOD i64 advance(const ProductArgs& args) {
     channel += CHUNK;
-    if (LEAN || channel < args.channels || frames_left == 0) return 0;
-    const T* last = frame;
-    frame = args.clip.frame(frame - index * args.clip.frame_stride, index + args.clip.dilation);
-    channel = 0, index += args.clip.dilation, frames_left--;
-    return frame - last;
+    if (LEAN || channel < args.channels || frame == last_frame) return 0;
+    const i64 step = args.clip.step(frame);
+    channel = 0, frame += args.clip.dilation.value;
+    return step;
   }
 };
 
@@ -75,68 +66,58 @@ struct Share {
   int image, group, row_block, phase_y, phase_x;
   int wave_down, first_column;
   int part, first_chunk, chunks;
+  const T* input;  // the frame in which its depth starts
   Depth start;
   i64 slot, slots;
 
   METHOD explicit Share(const ProductArgs& args) {
     u32 block = args.first_block + blockIdx.x;
     const int phases = 1 << 2 * args.phase_bits;
-    const int column_block = block % args.column_blocks;
-    block /= args.column_blocks;
-    part = 0;
-    if (!LEAN && args.part_count > 1) part = block % args.part_count, block /= args.part_count;
+    const int column_block = args.column_blocks.take(block);
+    part = LEAN ? 0 : args.part_count.take(block);
     const int phase = block & (phases - 1);
     block >>= 2 * args.phase_bits;
-    group = block % args.groups;
-    block /= args.groups;
-    row_block = block % args.row_blocks;
-    image = block / args.row_blocks;
+    group = args.groups.take(block), row_block = args.row_blocks.take(block), image = block;
     phase_y = phase / 2, phase_x = phase % 2;
     const int index = wave();
     wave_down = index / WAVES_ACROSS;
     first_column = args.first_column + (column_block * WAVES_ACROSS + index % WAVES_ACROSS) * COLUMNS * TILE_COLUMNS;
     slot = (i64(row_block) * phases + phase) * WAVES_DOWN + wave_down;
-    slots = i64(args.row_blocks) * phases * WAVES_DOWN;
+    slots = i64(args.row_blocks.value) * phases * WAVES_DOWN;
     find_depth(args);
   }
 
   // Taps in time that read zeros are left out. If all do, the sum runs over channels past the end, which are zeros too.
   METHOD void find_depth(const ProductArgs& args) {
     const Clip& clip = args.clip;
-    const u32 frame_chunks = (args.channels + CHUNK - 1) / CHUNK;
-    start = {args.input + image * args.input_strides.image, 0, 0, 0};
-    first_chunk = 0, chunks = frame_chunks;
-    const bool moves = !LEAN && clip.kind != Clip::STILL;
-    int first_tap = 0, taps = 1, position = 0;
-    if (moves) {
-      const auto taps_within = [&](int frames) { return int(u32(max(frames, 0) + clip.dilation - 1) / u32(clip.dilation)); };
-      const int number = u32(image) / u32(clip.outputs);
-      position = (image - number * clip.outputs) * clip.stride - clip.before;
-      first_tap = taps_within(-position);
-      taps = min(clip.taps, taps_within(clip.frames - position)) - first_tap;
-      start.frame = args.input + number * args.input_strides.image;
-      chunks *= max(taps, 1);
-    }
-    if (!LEAN && args.part_count > 1) {
-      first_chunk = u32(chunks * part) / args.part_count;
-      chunks = u32(chunks * (part + 1)) / args.part_count - first_chunk;
-    }
-    start.channel = first_chunk * CHUNK;
-    if (!moves) return;
-    if (taps <= 0) {
-      start.channel = frame_chunks * CHUNK;
+    const int frame_chunks = args.frame_chunks.value;
+    const auto divide = [&](int all) {
+      first_chunk = LEAN ? 0 : args.part_count.into(all * part);
+      chunks = LEAN ? all : args.part_count.into(all * (part + 1)) - first_chunk;
+    };
+    if (LEAN || clip.kind == Clip::STILL) {
+      divide(frame_chunks);
+      input = args.input + image * args.input_strides.image, start = {first_chunk * CHUNK, 0, 0};
       return;
     }
-    const int passed = u32(first_chunk) / frame_chunks, index = position + (first_tap + passed) * clip.dilation;
-    start = {clip.frame(start.frame, index), int(first_chunk - passed * frame_chunks) * CHUNK, index, taps - 1 - passed};
-    first_chunk += first_tap * frame_chunks;
+    u32 number = image;
+    const int dilation = clip.dilation.value, position = int(clip.outputs.take(number)) * clip.stride - clip.before;
+    const auto taps_within = [&](int frames) { return int(clip.dilation.into(max(frames, 0) + dilation - 1)); };
+    const int first_tap = taps_within(-position), end_tap = min(clip.taps, taps_within(clip.frames - position));
+    divide(max(end_tap - first_tap, 1) * frame_chunks);
+    input = args.input, start = {frame_chunks * CHUNK, 0, 0};
+    if (end_tap <= first_tap) return;
+    u32 tap = first_chunk += first_tap * frame_chunks;
+    start.channel = args.frame_chunks.take(tap) * CHUNK;
+    start.frame = position + int(tap) * dilation, start.last_frame = position + (end_tap - 1) * dilation;
+    input = clip.frame(args.input + number * args.input_strides.image, start.frame);
   }
 
   // This lane's start in the filter for the wave's j-th column tile. A tile past the end repeats the last one.
   METHOD const T* filter(const ProductArgs& args, int j) const {
     const int tiles = (args.out_channels + TILE_COLUMNS - 1) / TILE_COLUMNS;
     const int tile = min(first_column / TILE_COLUMNS + j, tiles - 1), matrix = group + 2 * phase_y + phase_x;
-    const int tile_chunks = (args.channels + CHUNK - 1) / CHUNK * (LEAN ? 1 : args.clip.taps);
+    const int tile_chunks = args.frame_chunks.value * (LEAN ? 1 : args.clip.taps);
     const i64 chunk = (i64(matrix) * tiles + tile) * tile_chunks + first_chunk;
     return args.filter + chunk * args.kernel_height * args.kernel_width * CHUNK * TILE_COLUMNS + packed_offset<Right>();
   }

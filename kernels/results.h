@@ -2,6 +2,13 @@
 #pragma once
 #include "product.h"
 
+// A layer that follows a GroupNorm has neither a scale nor slopes.
+#if defined(NORM) && NORM >= 0
+constexpr bool SLOPES = false;
+#else
+constexpr bool SLOPES = true;
+#endif
+
 // A lane's output pixels in one phase, as steps from an origin. Constant steps cost almost no address arithmetic.
 struct Pixel { int y, x; bool inside; };
 struct Pixels {
@@ -88,7 +95,7 @@ DEVICE void write_moments(const RunWords (&stored)[ROWS * LANE_ROWS], const Pixe
   UNROLL for (int q = 0; q < QUADS; q++)
     sums[q] = sum_across<ROW_LANE_BITS>(sums[q]), squares[q] = sum_across<ROW_LANE_BITS>(squares[q]);
   if ((lane() & ROW_LANE_BITS) != 0 || column >= args.out_channels) return;
-  const i64 quad = (i64(share.image) * args.groups + share.group) * (args.out_channels >> 2) + (column >> 2);
+  const i64 quad = (i64(share.image) * args.groups.value + share.group) * (args.out_channels >> 2) + (column >> 2);
   UNROLL for (int q = 0; q < QUADS; q++)
     args.moments[(quad + q) * share.slots + share.slot] = moment_about(pivots[q], count, sums[q], squares[q]);
 }
@@ -102,14 +109,14 @@ DEVICE void store_part(const Runs& runs, const Pixels& pixels, int column, const
 
 DEVICE void close(Runs& runs, const Pixels& pixels, int column, const ProductArgs& args, const Share& share) {
   const Closing& closing = args.closing;
-  if (!LEAN && closing.scale != 1.f) {
+  if (SLOPES && closing.scale != 1.f) {
     UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++)
       UNROLL for (int e = 0; e < RUN; e++) runs[p][e] *= closing.scale;
   }
   if (args.residual) add_residual(runs, pixels, column, args, share);
   if (closing.activation == RELU) {
     UNROLL for (int p = 0; p < ROWS * LANE_ROWS; p++) activate(RELU, runs[p]);
-  } else if (!LEAN && closing.activation == LEAKY_RELU) {
+  } else if (SLOPES && closing.activation == LEAKY_RELU) {
     float slopes[RUN];
     const int first = share.group * args.out_channels;
     closing.load_slopes(first + column, first + args.out_channels - 1, slopes);

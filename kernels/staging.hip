@@ -41,8 +41,9 @@ template <int N> DEVICE void im2col_run(const Im2colArgs& args) {
   const u32 tap_x = take(rest, args.kernel_width), tap_y = take(rest, args.kernel_height);
   const u32 channel = take(rest, args.groups) * args.channels + run * N;
   if (!args.planar) pixel = take(rest, pixels);
-  const u32 image = args.first_image + rest, clip = image / args.clip.outputs;
-  const i64 frame = i64(image % args.clip.outputs) * args.clip.stride + time * args.clip.dilation - args.clip.before;
+  const u32 image = args.first_image + rest;
+  u32 clip = image;
+  const i64 frame = i64(args.clip.outputs.take(clip)) * args.clip.stride + time * args.clip.dilation.value - args.clip.before;
   const i64 row = args.top + i64(pixel / args.out_width) * args.step_y + tap_y * args.dilation_y;
   const i64 column = args.left + i64(pixel % args.out_width) * args.step_x + tap_x * args.dilation_x;
   const i64 y = source_of<i64>(row, args.height, args.border), x = source_of<i64>(column, args.width, args.border);

@@ -5,15 +5,30 @@
 
 struct Strides { i64 image, y, x; };
 
+// Divides numbers below 2^31 by a multiplication (Granlund and Montgomery, 1994). Unlike a division, that is quick, and
+// leaves a value that the whole wave shares in a scalar register.
+struct Divisor {
+  u32 value, reciprocal, shift;
+
+  METHOD u32 into(u32 number) const { return (u32(u64(number) * reciprocal >> 32) + number) >> shift; }
+  // Takes the lowest digit of a mixed-radix number.
+  METHOD u32 take(u32& number) const {
+    const u32 rest = into(number), digit = number - rest * value;
+    number = rest;
+    return digit;
+  }
+};
+
 // The codes of `Border` in the runtime.
 #define ZEROS 0
 #define REFLECT 1
 #define REPLICATE 2
 
-// The row or column whose value a place in the padding takes. With zeros, that is the place itself.
+// The row or column whose value a place in the padding takes. With zeros, that is the place itself. A side of one pixel
+// has nothing to reflect, and is repeated.
 template <class I> DEVICE I source_of(I place, I size, int border) {
   const I nearest = place < 0 ? 0 : place >= size ? size - 1 : place;
-  return border == ZEROS ? place : border == REFLECT ? 2 * nearest - place : nearest;
+  return border == ZEROS ? place : border == REFLECT && size > 1 ? 2 * nearest - place : nearest;
 }
 
 constexpr int LISTED_FRAMES = 24;
@@ -22,11 +37,14 @@ constexpr int LISTED_FRAMES = 24;
 // reads frame `o * stride + t * dilation - before`, or zeros where there is none.
 struct Clip {
   enum Kind { STILL, STRIDED, LISTED };
-  int kind, outputs, frames, taps, stride, dilation, before, unused;
+  Divisor outputs, dilation;
+  int kind, frames, taps, stride, before, unused;
   i64 frame_stride;
   const T* list[LISTED_FRAMES];
 
   METHOD const T* frame(const T* clip, int index) const { return kind == LISTED ? list[index] : clip + index * frame_stride; }
+  // From a frame to that of the next tap. Listed frames have no dilation.
+  METHOD i64 step(int index) const { return kind == LISTED ? list[index + 1] - list[index] : dilation.value * frame_stride; }
 };
 
 #define LEAKY_RELU 4

@@ -52,6 +52,7 @@ fn pad(images: &Array, [top, bottom, left, right]: [usize; 4], border: Border) -
     let source = |place: usize, before: usize, size: usize| match (place.checked_sub(before), border) {
         (Some(inner), _) if inner < size => Some(inner),
         (_, Border::Zeros) => None,
+        _ if size == 1 => Some(0),
         (None, Border::Replicate) => Some(0),
         (None, Border::Reflect) => Some(before - place),
         (Some(_), Border::Replicate) => Some(size - 1),
@@ -214,6 +215,28 @@ fn each_lane_layout_convolves_frames(
     Case::causal(dtype, channels, [13, 17]).check(&sim(chip));
 }
 
+#[rstest]
+fn a_side_of_one_pixel_is_repeated_while_the_other_is_reflected(#[values([1, 3], [3, 1])] size: [usize; 2]) {
+    for inputs in [8, 7] {
+        Case::causal(DType::F16, [inputs, 32], size).check(&device());
+    }
+}
+
+#[test]
+fn a_convolution_is_divided_only_where_memory_is_to_spare() {
+    let device = device();
+    let input = device.ones(&[1, 2, 2, 256], DType::F16).unwrap().permute(&[0, 3, 1, 2]).unwrap();
+    let weight = device.full(&[32, 256, 3, 3], 0.125, DType::F16).unwrap();
+    let filter = device.filter(&weight, None, FilterOptions::default()).unwrap();
+    let job =
+        |device: &Device| device.to_vec::<roctane::f16>(&device.conv2d(&input, &filter, Conv::default().padding(1))?);
+    let [tight, roomy] = [4096, 1 << 20].map(|room| device.plan_within(room, job).unwrap());
+    assert!(tight.peak_bytes() <= 1024 && roomy.peak_bytes() > 2048, "{tight:?} and {roomy:?}");
+    for plan in [tight, roomy] {
+        assert_eq!(device.run(&plan, job).unwrap(), [roctane::f16::from_f32(128.0); 128]);
+    }
+}
+
 #[test]
 fn more_frames_than_a_launch_can_list_are_all_convolved() {
     let case = Case { runs: vec![1, 30, 22], zeros: [4, 4], ..Case::causal(DType::F16, [8, 32], [2, 3]) };
@@ -305,7 +328,7 @@ fn frames_that_cannot_be_convolved_are_refused_with_their_numbers() {
     assert!(refusal(&[], same).contains("no frames"));
     assert!(refusal(&[frames(2, 5)], same).contains("3 taps with a stride of 1 over 2 frames"));
     assert!(refusal(&[frames(2, 5), frames(1, 6)], same).contains("[1, 4, 6, 5] differ"));
-    assert!(refusal(&[frames(3, 1)], same.border(Border::Reflect)).contains("1 pixels is too short"));
+    assert!(refusal(&[frames(3, 2)], same.padding(2).border(Border::Reflect)).contains("2 pixels is too short"));
     assert!(refusal(&[frames(3, 5)], same.prelu(&slopes)).contains("slopes must be 4 consecutive f32"));
     assert!(refusal(std::slice::from_ref(&three), same.output(&last)).contains("overlaps"));
     assert!(device.conv2d(&three, &filter, same).unwrap_err().to_string().contains("3 taps in time"));

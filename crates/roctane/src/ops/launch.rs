@@ -71,6 +71,23 @@ impl Class {
     }
 }
 
+/// `Divisor` in `steps.h`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct Divisor {
+    pub value: u32,
+    pub reciprocal: u32,
+    pub shift: u32,
+}
+
+impl Divisor {
+    /// For a value from 1 to 2^31.
+    pub fn new(value: usize) -> Self {
+        let (size, power) = (value as u64, value.next_power_of_two() as u64);
+        Self { value: value as u32, reciprocal: (((power - size) << 32) / size + 1) as u32, shift: power.ilog2() }
+    }
+}
+
 /// A tensor as the general kernels take it.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

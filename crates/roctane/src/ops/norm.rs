@@ -36,11 +36,10 @@ impl Norm {
     }
 }
 
-/// The pixels that one thread of `gather_moments` sums, of `pieces` in all. More than 256 would lose precision. Fewer cost
-/// memory, so they are only for a tensor that would leave compute units without threads.
-fn slot_pixels(pieces: usize, compute_units: u32) -> usize {
-    (pieces / (compute_units.max(1) as usize * 256)).next_power_of_two().clamp(16, 256)
-}
+/// The pixels that one block of `gather_moments` sums. More would lose precision, and fewer would cost memory.
+const SLOT_PIXELS: usize = 256;
+/// The runs of channels that it takes.
+const BAND: usize = 16;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -48,12 +47,11 @@ struct GatherArgs {
     input: u64,
     partial: u64,
     strides: [i64; 4],
-    count: u64,
     channels: i32,
     width: i32,
     pixels: i32,
-    slot_pixels: i32,
     slots: i32,
+    first_block: u32,
     wide: i32,
 }
 
@@ -108,26 +106,24 @@ impl Device {
         let [n, channels, height, width] = extents(OP, images, "batch, channels, height, width")?;
         check_groups(OP, channels, groups)?;
         let piece = PIECE_BYTES / dtype.size();
-        let slot_pixels = slot_pixels(images.len() / piece, self.chip().compute_units());
-        let slots = (height * width).div_ceil(slot_pixels);
+        let slots = (height * width).div_ceil(SLOT_PIXELS);
         let partial = self.empty(&[n, channels, slots, 4], DType::F32)?;
         if !images.is_empty() {
             let wide = images.has_aligned_runs(1, piece);
-            let count = n * slots * if wide { channels / piece } else { channels };
+            let blocks = int(OP, n * slots * if wide { channels / piece } else { channels }.div_ceil(BAND))?;
             let args = GatherArgs {
                 input: images.address(),
                 partial: partial.address(),
                 strides: [0, 1, 2, 3].map(|axis| images.strides[axis] as i64),
-                count: count as u64,
                 channels: int(OP, channels)?,
                 width: int(OP, width)?,
                 pixels: int(OP, height * width)?,
-                slot_pixels: slot_pixels as i32,
+                first_block: 0,
                 slots: int(OP, slots)?,
                 wide: wide.into(),
             };
-            let blocks = (int(OP, count)? as u32).div_ceil(THREADS);
-            self.launch(&programs::norm(self.chip(), dtype), "gather_moments", [blocks, 1, 1], THREADS, &args)?;
+            let from = |block| GatherArgs { first_block: block as u32, ..args };
+            self.launch_blocks(&programs::norm(self.chip(), dtype), "gather_moments", blocks as u64, 1, THREADS, from)?;
         }
         self.inherit(&partial, [images]);
         self.merge_partial(&partial, groups, None, dtype)

@@ -160,13 +160,25 @@ impl Target<'_> {
         self.program(&roctane_kernels::UNPACK, &[])
     }
 
-    pub fn conv(self, out_channels: usize, kind: ConvKind, writes: Writes) -> (Program, Tiles) {
+    /// `lean` says that a lean kernel would do. It gets one after a GroupNorm, and in the two shapes whose blocks are short
+    /// enough for the difference to matter: a VAE's upsample, and the layers of a dense block.
+    pub fn conv(self, out_channels: usize, kind: ConvKind, writes: Writes, lean: bool) -> (Program, Tiles) {
         let tiles = Tiles::conv(self.chip, self.unit, self.dtype, out_channels, self.has_threes(kind));
-        let kernel = if kind == ConvKind::AfterUpsample { 2 } else { 3 };
-        let norm = if kind == ConvKind::AfterNormAndSilu { Activation::Silu.code() } else { -1 };
+        let (aligned, resident) = (writes == Writes::Runs, tiles.resident(self.chip, self.unit, true));
+        let (kernel, norm, lean) = match kind {
+            ConvKind::Plain => (3, -1, lean && aligned && tiles.waves_across == 1 && self.unit != MatrixUnit::Fma),
+            ConvKind::AfterNormAndSilu => (3, Activation::Silu.code().into(), true),
+            ConvKind::AfterUpsample => (2, -1, lean && tiles.waves_across == 4 && self.unit != MatrixUnit::Fma),
+        };
         let live = if writes == Writes::FewElements { FEW_COLUMNS } else { TILE_COLUMNS };
-        let aligned = writes == Writes::Runs;
-        let defines = [("ALIGNED", aligned.into()), ("KERNEL", kernel), ("NORM", norm.into()), ("LIVE", live as i64)];
+        let defines = [
+            ("ALIGNED", aligned.into()),
+            ("KERNEL", kernel),
+            ("NORM", norm),
+            ("LEAN", lean.into()),
+            ("LIVE", live as i64),
+            ("RESIDENT", resident as i64),
+        ];
         (self.tiled(&roctane_kernels::CONV, tiles, &defines), tiles)
     }
 
@@ -182,7 +194,8 @@ impl Target<'_> {
 
     pub fn gemm(self, columns: usize, aligned: bool) -> (Program, Tiles) {
         let tiles = Tiles::gemm(self.chip, self.unit, columns, aligned);
-        (self.tiled(&roctane_kernels::GEMM, tiles, &[("ALIGNED", aligned.into())]), tiles)
+        let defines = [("ALIGNED", aligned.into()), ("RESIDENT", tiles.resident(self.chip, self.unit, false) as i64)];
+        (self.tiled(&roctane_kernels::GEMM, tiles, &defines), tiles)
     }
 
     /// Masked heads are rarely wider than 128, and those that are take several blocks of that shape.
@@ -261,8 +274,8 @@ pub(crate) fn programs(chip: &Chip) -> Vec<Program> {
         }
         for kind in [ConvKind::Plain, ConvKind::AfterNormAndSilu, ConvKind::AfterUpsample] {
             for width in [FEW_COLUMNS, 32, 64, 96, 128] {
-                variants.push(target.conv(width, kind, Writes::Runs).0);
-                variants.extend(kind.ragged(width).map(|writes| target.conv(width, kind, writes).0));
+                variants.extend([true, false].map(|lean| target.conv(width, kind, Writes::Runs, lean).0));
+                variants.extend(kind.ragged(width).map(|writes| target.conv(width, kind, writes, false).0));
             }
         }
         for program in variants {

@@ -126,7 +126,9 @@ impl<'a> Conv<'a> {
         }
         let extent = |axis: usize, size: usize| {
             let (widest, border) = (self.padding[axis][0].max(self.padding[axis][1]), self.border_of(filter));
-            if widest > 0 && (border == Border::Reflect && widest >= size || border == Border::Replicate && size == 0) {
+            if widest > 0
+                && (border == Border::Reflect && size != 1 && widest >= size || border != Border::Zeros && size == 0)
+            {
                 return Err(Error::invalid(
                     OP,
                     format!("a side of {size} pixels is too short to fill a padding of {widest}"),

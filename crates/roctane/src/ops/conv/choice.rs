@@ -74,11 +74,13 @@ pub(super) struct Choice {
     /// `builtin` needs none.
     pub route: Option<Route>,
     pub required: bool,
+    /// The bytes that `builtin` may take to divide its depth.
+    pub scratch: usize,
 }
 
 impl Choice {
     pub fn builtin(reason: impl Into<Cow<'static, str>>) -> Self {
-        Self { algorithm: Builtin, reason: reason.into(), route: None, required: true }
+        Self { algorithm: Builtin, reason: reason.into(), route: None, required: true, scratch: 0 }
     }
 }
 
@@ -90,9 +92,13 @@ pub(super) fn choose(wish: Option<Wish>, problem: &Problem, facts: &impl Facts) 
         return Ok(Choice::builtin(wish.reason));
     }
     match find_route(&wish, problem, facts) {
-        Ok((route, engine)) => {
-            Ok(Choice { algorithm, reason: format!("{reason} ({engine})").into(), route: Some(route), required })
-        }
+        Ok((route, engine)) => Ok(Choice {
+            algorithm,
+            reason: format!("{reason} ({engine})").into(),
+            route: Some(route),
+            required,
+            scratch: 0,
+        }),
         Err(cause) if required => {
             Err(Error::ConvUnavailable { algorithm, convolution: problem.shape.to_string(), cause })
         }

@@ -110,8 +110,12 @@ impl Device {
         });
         let choice = match planned {
             Some(planned) => planned?,
-            None => choice::choose(wish.clone(), &problem, self)
-                .or_else(|error| self.context.gpu.check().and(Err(error)))?,
+            None => {
+                let choice = choice::choose(wish.clone(), &problem, self);
+                // Outside a plan, asking the driver what is left would cost more than a refusal does.
+                let scratch = if self.is_rehearsing() { self.memory_left() / 4 } else { usize::MAX };
+                Choice { scratch, ..choice.or_else(|error| self.context.gpu.check().and(Err(error)))? }
+            }
         };
         let Choice { algorithm, reason, .. } = &choice;
         if self.is_rehearsing() {

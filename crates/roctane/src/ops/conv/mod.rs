@@ -155,7 +155,7 @@ impl Device {
             let relays = still && window.kernel != [1, 1] && filter.in_channels.is_multiple_of(8);
             let relaid = relays.then(|| self.channels_last(input)).transpose()?;
             let input = relaid.as_ref().unwrap_or(input);
-            self.product(&Product { input, normed, wants_moments, divisible: true, ..product })?
+            self.product(&Product { input, normed, wants_moments, scratch: choice.scratch, ..product })?
         };
         let second = conv.pixel_norm.and_then(|(_, second)| second);
         partial.iter().chain([output]).chain(second).for_each(|result| self.pass_on(doubts.clone(), result));

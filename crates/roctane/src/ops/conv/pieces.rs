@@ -59,7 +59,7 @@ impl Device {
             };
             match outcome {
                 // MIOpen compiles some kernels only at their first run. The residual is still whole, and `builtin` allocates
-                // nothing while it is not `divisible`, so a plan holds.
+                // nothing without `scratch`, so a plan holds.
                 Err(error @ Error::Driver { .. }) if !choice.required && origin == [0; 3] => {
                     self.give_up_conv(choice, shape, &error);
                     return self.product(product).map(drop);

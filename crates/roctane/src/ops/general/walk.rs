@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use smallvec::SmallVec;
 
 use crate::compile::Program;
-use crate::ops::launch::{PIECE_BYTES, THREADS};
+use crate::ops::launch::{Divisor, PIECE_BYTES, THREADS};
 use crate::{Device, Result, Tensor};
 
 const MAX_RANK: usize = 6;
@@ -155,10 +155,8 @@ impl<const K: usize> Walk<K> {
         let (count, rank) = (self.count() as u32, self.axes.len() as u32);
         let mut args = WalkArgs { count, rank, starts: self.starts.map(|start| start as i64), ..Zeroable::zeroed() };
         for (i, axis) in self.axes.iter().enumerate() {
-            let (size, power) = (axis.size as u64, axis.size.next_power_of_two() as u64);
-            args.sizes[i] = size as u32;
-            args.reciprocals[i] = (((power - size) << 32) / size + 1) as u32;
-            args.shifts[i] = power.ilog2();
+            let Divisor { value, reciprocal, shift } = Divisor::new(axis.size);
+            (args.sizes[i], args.reciprocals[i], args.shifts[i]) = (value, reciprocal, shift);
             args.strides[i] = axis.strides.map(|stride| stride as i64);
         }
         args

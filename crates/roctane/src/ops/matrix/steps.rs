@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::ops::launch::{PIECE_BYTES, int};
+use crate::ops::launch::{Divisor, PIECE_BYTES, int};
 use crate::{Result, Tensor};
 
 /// What a convolution's padding holds, in the order of the codes in `steps.h`.
@@ -11,7 +11,7 @@ pub enum Border {
     /// Zeros.
     #[default]
     Zeros,
-    /// The image, mirrored about its outermost pixels.
+    /// The image, mirrored about its outermost pixels. A side of one pixel is repeated.
     Reflect,
     /// The nearest pixel.
     Replicate,
@@ -48,12 +48,12 @@ pub(crate) enum Places<'a> {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(crate) struct ClipArgs {
+    outputs: Divisor,
+    dilation: Divisor,
     kind: i32,
-    outputs: i32,
     frames: i32,
     taps: i32,
     stride: i32,
-    dilation: i32,
     before: i32,
     unused: i32,
     frame_stride: i64,
@@ -90,8 +90,8 @@ impl Clip<'_> {
         // Kernels add all of these up, in 32 bits.
         let span = [self.outputs.saturating_mul(self.stride), taps.saturating_mul(self.dilation), self.before, frames];
         int(op, span.into_iter().fold(0, usize::saturating_add))?;
-        let [outputs, frames, taps, stride, dilation, before] =
-            [self.outputs, frames, taps, self.stride, self.dilation, self.before].map(|value| value as i32);
+        let [frames, taps, stride, before] = [frames, taps, self.stride, self.before].map(|value| value as i32);
+        let [outputs, dilation] = [self.outputs, self.dilation].map(Divisor::new);
         Ok(ClipArgs {
             kind,
             outputs,

@@ -38,13 +38,16 @@ impl Tiles {
         };
         // Waves that have no channels of their own take rows. Two patches 12 rows high fill most of NVIDIA's 48 KiB.
         let (waves_down, waves_across) = match out_channels.div_ceil(TILE_COLUMNS) {
-            tiles if threes && tiles % 3 == 0 && tiles % 4 != 0 => (2, 3),
             6 | 10 => (2, 2),
+            tiles if threes && tiles % 3 == 0 && tiles % 4 != 0 => (2, 3),
             _ => four_waves(out_channels),
         };
-        // Six waves divide evenly among four SIMDs only in two blocks, which must then share CDNA's 64 KiB or NVIDIA's
-        // registers.
-        let rows = if waves_across == 3 && matches!(unit, Mfma | Mma) { 4 } else { (12 / waves_down).min(most_rows) };
+        // Four rows let NVIDIA's registers hold twelve waves. Six waves divide evenly among CDNA's four SIMDs only in two
+        // blocks, which must then share its 64 KiB.
+        let rows = match (unit, waves_across) {
+            (Mma, 2) | (Mma | Mfma, 3) => 4,
+            _ => (12 / waves_down).min(most_rows),
+        };
         let ahead = chip.vendor() == Vendor::Nvidia || !matches!(unit, Fma | FmaDot2);
         Self { rows, columns: 1, waves_down, waves_across, ahead: ahead.into() }
     }
@@ -78,6 +81,20 @@ impl Tiles {
             Fma | FmaDot2 => (2, 2),
         };
         Self { rows, columns, waves_down, waves_across, ahead }
+    }
+
+    /// The second of a convolution's launch bounds. On NVIDIA it counts the blocks that must share the registers. On AMD it
+    /// counts a SIMD's waves: with room for no more than 256 registers, CDNA's compiler keeps the sums where vector
+    /// instructions can reach them.
+    pub fn resident(self, chip: &Chip, unit: MatrixUnit, has_patch: bool) -> usize {
+        match (unit, self.rows, self.waves_down * self.waves_across) {
+            (Mma, ..) if !has_patch => 4,
+            (Mma, ..=3, _) => 4,
+            (Mma, 4, 4) => 3,
+            (Mma, 4, _) => 2,
+            (Mfma, ..) if chip.arch() != "gfx908" => 2,
+            _ => 1,
+        }
     }
 
     pub fn threads(self, chip: &Chip) -> u32 {
