@@ -32,6 +32,9 @@ constexpr int PART_PASSES = (PASSES + KERNEL - 1) / KERNEL;
 // The matrix units take a chunk in one or two steps. FMA takes eight, too many to unroll.
 constexpr int STEP_UNROLL = CHUNK_STEPS <= 2 ? CHUNK_STEPS : 1 + AHEAD;
 
+// Unrolled, each column of taps stages passes that are known in advance. That gains NVIDIA's wider blocks a twentieth.
+constexpr int COLUMN_UNROLL = MATRIX == MMA && KERNEL == 3 && WAVES_ACROSS > 1 ? KERNEL : 1;
+
 // RDNA3's operands take twice the registers, which leaves no room for a second set of taps. So each tap is replaced as
 // soon as its last row is done.
 constexpr bool IN_PLACE = AHEAD && MATRIX == WMMA_RDNA3, SECOND_SET = AHEAD && !IN_PLACE;
@@ -233,7 +236,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) conv(const Produ
     lds_barrier();
     const bool more = chunk + 1 < share.chunks;
     const int now = chunk % 2, next = 1 - now;
-    _Pragma("unroll 1") for (int dx = 0; dx < KERNEL; dx++) {
+#pragma unroll COLUMN_UNROLL
+    for (int dx = 0; dx < KERNEL; dx++) {
       const bool last_column = dx == KERNEL - 1;
       const auto stage_part = [&]() {
         UNROLL for (int i = 0; i < ROWS; i++)

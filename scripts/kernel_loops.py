@@ -3,7 +3,8 @@
 
 WAVE and MATRIX follow from the chip unless they are given, and DTYPE is bf16. For example:
 
-    scripts/kernel_loops.py kernels/gemm.hip ALIGNED=1 ROWS=4 COLUMNS=1 WAVES_DOWN=1 WAVES_ACROSS=4 AHEAD=0 --lean
+    scripts/kernel_loops.py kernels/gemm.hip ALIGNED=1 ROWS=4 COLUMNS=1 WAVES_DOWN=1 WAVES_ACROSS=4 AHEAD=0 \\
+        RESIDENT=1 --lean
 """
 
 import argparse

@@ -48,7 +48,7 @@ impl Graph {
         if coincide(source, destination) {
             Ok(())
         } else if Arc::ptr_eq(&source.buffer, &destination.buffer) {
-            // The slices of one join interleave, which a copy takes for an overlap.
+            // A copy accepts slices of one buffer only where it can see that they lie apart.
             self.working.copy(&self.working.fresh_copy(source)?, destination)
         } else {
             self.working.copy(source, destination)
