@@ -170,6 +170,8 @@ impl Target<'_> {
             ConvKind::AfterNormAndSilu => (3, Activation::Silu.code().into(), true),
             ConvKind::AfterUpsample => (2, -1, lean && tiles.waves_across == 4 && self.unit != MatrixUnit::Fma),
         };
+        // A GroupNorm does not fit the registers of a fourth block.
+        let resident = if kind == ConvKind::AfterNormAndSilu { resident.min(3) } else { resident };
         let live = if writes == Writes::FewElements { FEW_COLUMNS } else { TILE_COLUMNS };
         let defines = [
             ("ALIGNED", aligned.into()),
