@@ -15,3 +15,4 @@ mod products;
 mod support;
 mod transfer;
 mod vae;
+mod video;

@@ -19,7 +19,7 @@ pub struct Decoder {
 impl Decoder {
     /// Loads the decoder's weights, and no others, onto `device`.
     pub fn load(device: &Device, model: &Model, options: Options<'_>) -> Result<Self> {
-        Ok(Self { engine: Engine::load(device, model.decoder()?, options)?, model: model.clone() })
+        Ok(Self { engine: Engine::load(device, &model.decoder()?.still()?, options)?, model: model.clone() })
     }
 
     /// The type that it computes in. Under [`Precision::Auto`](crate::Precision::Auto), an overflow that f32 mends

@@ -20,7 +20,7 @@ impl Encoder {
     /// Loads the encoder's weights, and no others, onto `device`.
     pub fn load(device: &Device, model: &Model, options: Options<'_>) -> Result<Self> {
         Ok(Self {
-            engine: Engine::load(device, model.encoder()?, options)?,
+            engine: Engine::load(device, &model.encoder()?.still()?, options)?,
             model: model.clone(),
             device: device.clone(),
         })

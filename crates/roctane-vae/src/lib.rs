@@ -1,7 +1,8 @@
 //! VAE models, their file formats and exact tiling on Roctane.
 //!
 //! A [`Model`], a [`Latent`] and an [`Image`] live on the host, and are checked in full before a device is needed.
-//! A [`Decoder`] or an [`Encoder`] is one half of a model on a device.
+//! A [`Decoder`] or an [`Encoder`] is one half of a model on a device. A [`VideoDecoder`] and a [`VideoEncoder`] stream
+//! clips through it.
 //!
 //! ```no_run
 //! use roctane::{Device, DeviceOptions};
@@ -26,6 +27,7 @@ mod decoder;
 mod encoder;
 mod error;
 mod formats;
+mod graph;
 mod image;
 mod latent;
 mod model;
@@ -34,6 +36,7 @@ mod options;
 mod report;
 mod scaling;
 mod tiling;
+mod video;
 
 pub use self::clip::{ClipReader, ClipWriter, FrameRate, WriteOptions};
 pub use self::decoder::Decoder;
@@ -46,3 +49,4 @@ pub use self::model::Model;
 pub use self::options::{Options, Padding, Precision, Progress};
 pub use self::report::{AlgorithmUse, Report};
 pub use self::scaling::Scaling;
+pub use self::video::{VideoDecoder, VideoEncoder};

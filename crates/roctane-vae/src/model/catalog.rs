@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::layers::{Conv, Norm, Param, Stored};
 use crate::error::list;
+use crate::graph::{Conv, Norm, Param, Stored, Time, Weight};
 
 /// The widest real VAE has 2,048 channels.
 const MAX_CHANNELS: usize = 1 << 14;
@@ -33,6 +33,13 @@ impl Catalog {
     /// Whether `module` has any tensor.
     pub fn has(&self, module: &str) -> bool {
         self.under(&format!("{module}.")).next().is_some()
+    }
+
+    /// What stands before any of `marks` in the tensors' names, each once.
+    pub fn prefixes(&self, marks: &[String]) -> Vec<&str> {
+        let found = self.0.keys().filter_map(|name| marks.iter().find_map(|mark| name.strip_suffix(mark)));
+        let found: BTreeSet<_> = found.filter(|prefix| prefix.is_empty() || prefix.ends_with('.')).collect();
+        found.into_iter().collect()
     }
 
     /// One more than the last index below `limit` whose module exists, so that a gap shows as missing tensors.
@@ -79,7 +86,25 @@ impl<'a> Claims<'a> {
 
     pub fn conv_without_bias(&mut self, module: &str, inputs: usize, outputs: usize, kernel: usize) -> Conv {
         let weight = self.tensor(module, "weight", &[outputs, inputs, kernel, kernel]);
-        Conv { weight, bias: None, inputs, outputs, kernel, stride: 1, padding: [kernel / 2; 2] }
+        Conv::new(Weight::Stored(weight), inputs, outputs, kernel)
+    }
+
+    /// As [`conv`](Self::conv), with causal taps in time.
+    pub fn conv3d(&mut self, module: &str, inputs: usize, outputs: usize, taps: usize, kernel: usize) -> Conv {
+        let weight = Weight::Stored(self.tensor(module, "weight", &[outputs, inputs, taps, kernel, kernel]));
+        let bias = Some(self.tensor(module, "bias", &[outputs]));
+        Conv { bias, time: Time::causal(taps), ..Conv::new(weight, inputs, outputs, kernel) }
+    }
+
+    /// The tensor `name`, which has a value for each of `channels`.
+    pub fn vector(&mut self, name: &str, channels: usize) -> Param {
+        let (module, part) = name.rsplit_once('.').unwrap_or(("", name));
+        self.tensor(module, part, &[channels])
+    }
+
+    /// Passes over the tensors of a module that never runs.
+    pub fn ignore(&mut self, module: &str) {
+        self.claimed.extend(self.catalog.under(&format!("{module}.")).map(|(name, _)| name.clone()));
     }
 
     pub fn norm(&mut self, module: &str, channels: usize, groups: usize, eps: f32) -> Norm {
@@ -92,8 +117,7 @@ impl<'a> Claims<'a> {
         let entry = self.claim(&name);
         match entry {
             None => self.problems.push(format!("{name} is missing")),
-            // A linear layer and a 1x1 convolution hold the same values.
-            Some(entry) if entry.shape != shape && [&entry.shape[..], &[1, 1]].concat() != shape => {
+            Some(entry) if !holds_the_same(&entry.shape, shape) => {
                 self.problems.push(format!("{name} has the shape {:?} instead of {shape:?}", entry.shape));
             }
             Some(_) => {}
@@ -140,4 +164,11 @@ impl<'a> Claims<'a> {
         }
         Err(format!("the weights are incomplete or of an unsupported architecture: {}", list(&self.problems, "; ")))
     }
+}
+
+/// Whether two shapes differ only by axes of one entry after the channels, as a linear layer's and a 1x1 convolution's do.
+fn holds_the_same(found: &[usize], wanted: &[usize]) -> bool {
+    let channels = wanted.len().min(2);
+    let longer = |shape: &[usize]| shape.iter().skip(channels).copied().filter(|&side| side != 1).collect::<Vec<_>>();
+    found.starts_with(&wanted[..channels]) && longer(found) == longer(wanted)
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use roctane::{DType, Device, Tensor, WeightFile, WeightInfo};
 
-use super::layers::{Network, Param, Stored};
+use super::store::Store;
 use crate::formats::tensors;
+use crate::graph::{Network, Param, Stored};
 use crate::{Error, Progress, Result};
 
 /// A network and the open files that hold its tensors. Clones share the files.
@@ -38,6 +39,21 @@ struct Batch<'a> {
 }
 
 impl Half {
+    pub(super) fn new(network: Network, store: &Store) -> Self {
+        Self { network, path: store.path.clone(), files: store.files.clone() }
+    }
+
+    /// Another network over the same tensors.
+    pub fn with_network(&self, network: Network) -> Self {
+        Self { network, path: self.path.clone(), files: self.files.clone() }
+    }
+
+    /// Its form for single pictures.
+    pub fn still(&self) -> Result<Self> {
+        let refusal = || Error::file(&self.path, "this VAE takes only clips; use VideoDecoder or VideoEncoder");
+        Ok(self.with_network(self.network.still().ok_or_else(refusal)?))
+    }
+
     /// Loads the network's tensors and no others, each as the type that `dtype_of` gives. `progress` counts bytes.
     pub fn load(
         &self,

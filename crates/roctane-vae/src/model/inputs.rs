@@ -5,9 +5,9 @@ use std::path::Path;
 use std::slice;
 
 use super::Model;
-use super::layers::Network;
 use super::patches::{self, FLUX2_CHANNELS, PATCH};
 use super::range::SamplerRange;
+use crate::graph::Network;
 use crate::{Error, Image, Latent, LatentRange, Result, Scaling, formats};
 
 /// The channels of Stable Diffusion, and then of the two FLUX families.
@@ -181,7 +181,9 @@ impl Model {
     /// Why a latent does not have the decoder's channels. FLUX's own latents come in two other forms.
     fn mismatch(&self, shape @ [batch, channels, height, width]: [usize; 4]) -> Error {
         let own = self.latent_channels();
-        if self.is_packed(shape) {
+        if self.is_video() {
+            self.foreign_latent(channels)
+        } else if self.is_packed(shape) {
             Error::Input(format!(
                 "the latent has {channels} channels, so it is packed in 2x2 patches as FLUX.2's sampler leaves it; \
                  add --scaled, or in Rust decode it as a Latent in LatentRange::Sampler"

@@ -1,9 +1,11 @@
 //! AutoencoderKL, the VAE of Stable Diffusion and FLUX, read from the names and shapes of its weights.
 
+use roctane::Activation;
+
 use super::Side;
 use super::catalog::{Catalog, Claims};
 use super::config::Config;
-use super::layers::{Conv, Input, Layer, Network, Output};
+use crate::graph::{Attention, Builder, Conv, Ending, Input, Network, Norm, Step, Value};
 
 const MAX_LEVELS: usize = 8;
 const MAX_RESNETS: usize = 32;
@@ -21,18 +23,14 @@ const ATTENTION: [[&str; 5]; 3] = [
 
 /// What stands before `decoder.` or `encoder.` for each AutoencoderKL in the files.
 pub(super) fn prefixes(catalog: &Catalog, side: Side) -> Vec<&str> {
-    let marks = ["conv_in.weight", "conv_out.weight"].map(|mark| format!("{side}.{mark}"));
-    let found = catalog.0.keys().filter_map(|name| marks.iter().find_map(|mark| name.strip_suffix(mark)));
-    let mut found: Vec<_> = found.filter(|prefix| prefix.is_empty() || prefix.ends_with('.')).collect();
-    found.sort_unstable();
-    found.dedup();
-    found
+    catalog.prefixes(&["conv_in.weight", "conv_out.weight"].map(|mark| format!("{side}.{mark}")))
 }
 
 /// Whether this is an AutoencoderKL of other widths than the published ones, whose groups may be others too.
 pub(super) fn has_unusual_widths(network: &Network) -> bool {
-    let is_unusual = |layer: &Layer| matches!(layer, Layer::Resnet { conv2, .. } if conv2.outputs % 128 != 0);
-    network.layers.iter().any(is_unusual)
+    let ends_resnet =
+        |step: &&Step| matches!(step.norm, Some((_, Activation::Silu))) && !step.ending.residuals.is_empty();
+    network.steps.iter().filter(ends_resnet).any(|step| step.channels % 128 != 0)
 }
 
 /// Module names as the file spells them, so that messages do too. Levels count in the order that they run.
@@ -149,38 +147,49 @@ fn quant_name(side: Side) -> &'static str {
     if side == Side::Decoder { "post_quant_conv" } else { "quant_conv" }
 }
 
-struct Builder<'a> {
+struct Layers<'a> {
     catalog: &'a Catalog,
     names: &'a Names,
     claims: Claims<'a>,
     groups: usize,
-    channels: usize,
-    layers: Vec<Layer>,
+    net: Builder,
+    /// The latest value.
+    x: Value,
 }
 
-impl Builder<'_> {
+impl Layers<'_> {
+    fn channels(&self) -> usize {
+        self.net.channels(self.x)
+    }
+
     fn conv(&mut self, module: &str, outputs: usize, kernel: usize) -> Conv {
-        self.claims.conv(module, std::mem::replace(&mut self.channels, outputs), outputs, kernel)
+        self.claims.conv(module, self.channels(), outputs, kernel)
+    }
+
+    fn norm(&mut self, module: &str) -> Norm {
+        self.claims.norm(module, self.channels(), self.groups, EPS)
     }
 
     fn quant(&mut self, structure: &Structure) {
         if let Some(module) = &structure.quant {
-            let conv = self.conv(module, self.channels, 1);
-            self.layers.push(Layer::conv(conv));
+            let conv = self.conv(module, self.channels(), 1);
+            self.x = self.net.conv(self.x, self.without_variances(conv));
         }
     }
 
+    /// An encoder's last layer gives means and then log-variances, which are never computed.
+    fn without_variances(&self, conv: Conv) -> Conv {
+        if self.names.side == Side::Encoder { Conv { outputs: conv.outputs / 2, ..conv } } else { conv }
+    }
+
     fn resnet(&mut self, module: &str, outputs: usize) {
-        let inputs = self.channels;
+        let (input, inputs) = (self.x, self.channels());
+        let (norm, conv) = (self.norm(&format!("{module}.norm1")), self.conv(&format!("{module}.conv1"), outputs, 3));
+        self.x = self.net.normed(input, (norm, Activation::Silu), conv, Ending::new());
+        let (norm, conv) = (self.norm(&format!("{module}.norm2")), self.conv(&format!("{module}.conv2"), outputs, 3));
         let shortcut = format!("{module}.{}", if self.names.ldm { "nin_shortcut" } else { "conv_shortcut" });
-        let layer = Layer::Resnet {
-            norm1: self.claims.norm(&format!("{module}.norm1"), inputs, self.groups, EPS),
-            conv1: self.conv(&format!("{module}.conv1"), outputs, 3),
-            norm2: self.claims.norm(&format!("{module}.norm2"), outputs, self.groups, EPS),
-            conv2: self.conv(&format!("{module}.conv2"), outputs, 3),
-            shortcut: (inputs != outputs).then(|| self.claims.conv(&shortcut, inputs, outputs, 1)),
-        };
-        self.layers.push(layer);
+        let shortcut = (inputs != outputs).then(|| self.claims.conv(&shortcut, inputs, outputs, 1));
+        self.x = self.net.normed(self.x, (norm, Activation::Silu), conv, Ending::new().plus_through(input, shortcut));
     }
 
     fn attention(&mut self) {
@@ -188,17 +197,17 @@ impl Builder<'_> {
         let spellings = ATTENTION.map(|parts| parts.map(|part| format!("{module}.{part}")));
         let present = |parts: &&[String; 5]| parts.iter().filter(|part| self.catalog.has(part)).count();
         let [norm, projections @ ..] = spellings.iter().rev().max_by_key(present).unwrap_or(&spellings[0]);
-        let norm = self.claims.norm(norm, self.channels, self.groups, EPS);
-        let [query, key, value, out] = projections.each_ref().map(|part| self.conv(part, self.channels, 1));
-        self.layers.push(Layer::Attention { norm, query, key, value, out });
+        let norm = self.norm(norm);
+        let [query, key, value, out] = projections.each_ref().map(|part| self.conv(part, self.channels(), 1));
+        self.x = self.net.attention(self.x, Some(norm), Attention { norm: None, query, key, value, out });
     }
 
     fn middle(&mut self, structure: &Structure) {
-        self.resnet(&self.names.mid_resnet(0), self.channels);
+        self.resnet(&self.names.mid_resnet(0), self.channels());
         if structure.attention {
             self.attention();
         }
-        self.resnet(&self.names.mid_resnet(1), self.channels);
+        self.resnet(&self.names.mid_resnet(1), self.channels());
     }
 
     fn levels(&mut self, structure: &Structure) {
@@ -208,23 +217,25 @@ impl Builder<'_> {
             }
             if level + 1 < structure.widths.len() {
                 let conv = self.conv(&self.names.resample(level), width, 3);
-                self.layers.push(match self.names.side {
-                    Side::Decoder => Layer::Conv { conv, upsample: true, relu: false },
-                    Side::Encoder => Layer::conv(Conv { stride: 2, padding: [0, 1], ..conv }),
-                });
+                let conv = match self.names.side {
+                    Side::Decoder => Conv { upsample: true, ..conv },
+                    Side::Encoder => Conv { stride: 2, padding: [0, 1], ..conv },
+                };
+                self.x = self.net.conv(self.x, conv);
             }
         }
     }
 
     fn first(&mut self, structure: &Structure) {
         let conv = self.conv(&format!("{}.conv_in", self.names.root), structure.widths[0], 3);
-        self.layers.push(Layer::conv(conv));
+        self.x = self.net.conv(self.x, conv);
     }
 
     fn last(&mut self, structure: &Structure) {
-        let norm = self.claims.norm(&self.names.pick("norm_out", "conv_norm_out"), self.channels, self.groups, EPS);
+        let norm = self.norm(&self.names.pick("norm_out", "conv_norm_out"));
         let conv = self.conv(&format!("{}.conv_out", self.names.root), structure.outputs, 3);
-        self.layers.push(Layer::NormSiluConv { norm, conv });
+        let conv = if structure.quant.is_some() { conv } else { self.without_variances(conv) };
+        self.x = self.net.normed(self.x, (norm, Activation::Silu), conv, Ending::new());
     }
 }
 
@@ -233,19 +244,18 @@ pub(super) fn describe(catalog: &Catalog, prefix: &str, side: Side, config: &Con
     let names = Names::new(catalog, prefix, side);
     let structure = Structure::read(catalog, &names, prefix);
     let groups = config.get("norm_num_groups")?.unwrap_or(USUAL_GROUPS);
-    let claims = Claims::new(catalog);
-    let mut builder =
-        Builder { catalog, names: &names, claims, groups, channels: structure.inputs, layers: Vec::new() };
-    let steps = match side {
-        Side::Decoder => [Builder::quant, Builder::first, Builder::middle, Builder::levels, Builder::last],
-        Side::Encoder => [Builder::first, Builder::levels, Builder::middle, Builder::last, Builder::quant],
+    let net = Builder::new(structure.inputs, Input::Unchanged);
+    let mut layers = Layers { catalog, names: &names, claims: Claims::new(catalog), groups, x: net.input(), net };
+    let parts = match side {
+        Side::Decoder => [Layers::quant, Layers::first, Layers::middle, Layers::levels, Layers::last],
+        Side::Encoder => [Layers::first, Layers::levels, Layers::middle, Layers::last, Layers::quant],
     };
-    for step in steps {
-        step(&mut builder, &structure);
+    for part in parts {
+        part(&mut layers, &structure);
     }
     // A VQ autoencoder differs from this one only by its codebook.
     let modules = [names.root.clone(), format!("{prefix}{}", quant_name(side)), format!("{prefix}quantize")];
-    let params = builder.claims.finish(&modules.map(|module| module + "."))?;
+    let params = layers.claims.finish(&modules.map(|module| module + "."))?;
     structure.check(config, side)?;
     if let Some(width) = structure.widths.iter().find(|width| width.checked_rem(groups) != Some(0)) {
         return Err(format!(
@@ -253,20 +263,8 @@ pub(super) fn describe(catalog: &Catalog, prefix: &str, side: Side, config: &Con
              the model needs a config.json with the right norm_num_groups"
         ));
     }
-    let (output, out_channels) = match side {
-        Side::Decoder => (Output::Unchanged, structure.outputs),
-        Side::Encoder if structure.outputs.is_multiple_of(2) => (Output::Mean, structure.outputs / 2),
-        Side::Encoder => {
-            return Err(format!("the encoder's {} outputs are not means and variances", structure.outputs));
-        }
-    };
-    Ok(Network {
-        input: Input::Unchanged,
-        layers: builder.layers,
-        output,
-        params,
-        in_channels: structure.inputs,
-        out_channels,
-        factor: 1 << (names.levels - 1),
-    })
+    if side == Side::Encoder && !structure.outputs.is_multiple_of(2) {
+        return Err(format!("the encoder's {} outputs are not means and variances", structure.outputs));
+    }
+    Ok(layers.net.finish(layers.x, params))
 }

@@ -3,17 +3,19 @@
 mod catalog;
 mod comfy;
 mod config;
+mod families;
 mod half;
 #[cfg(feature = "hub")]
 mod hub;
 mod inputs;
 mod kl;
-pub(crate) mod layers;
 mod locate;
 mod patches;
 mod range;
 mod store;
 mod tiny;
+mod video;
+mod wan;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -23,9 +25,9 @@ use roctane::WeightFile;
 use self::catalog::Catalog;
 use self::config::Config;
 pub(crate) use self::half::{Half, Weights};
-use self::layers::Network;
 use self::range::SamplerRange;
 use self::store::Store;
+use self::video::Traits;
 use crate::error::list;
 use crate::{Error, Progress, Result, Scaling};
 
@@ -41,8 +43,8 @@ impl fmt::Display for Side {
     }
 }
 
-/// A VAE whose headers and config have been read and checked: an AutoencoderKL (Stable Diffusion 1 to 3, SDXL, FLUX)
-/// or a tiny autoencoder. It holds no weights and needs no device. Clones share the open files.
+/// A VAE whose headers and config have been read and checked: an AutoencoderKL (Stable Diffusion 1 to 3, SDXL, FLUX),
+/// a tiny autoencoder, or a [video VAE](Self::is_video). It holds no weights and needs no device. Clones share the open files.
 #[derive(Clone)]
 pub struct Model {
     path: PathBuf,
@@ -50,6 +52,8 @@ pub struct Model {
     decoder: std::result::Result<Half, String>,
     encoder: std::result::Result<Half, String>,
     range: SamplerRange,
+    /// Of a family whose latents have an axis of frames.
+    video: Option<Traits>,
 }
 
 impl Model {
@@ -116,7 +120,7 @@ impl Model {
         })
     }
 
-    /// The image pixels along one side of a latent pixel: 8 for every published model.
+    /// The image pixels along one side of a latent pixel: 8 for most models.
     pub fn spatial_factor(&self) -> usize {
         self.either_half().map_or(1, |(_, half)| half.network.factor)
     }
@@ -141,22 +145,23 @@ impl Model {
         let refuse = |problem: String| Error::file(&first.path, problem);
         let has_config = config.is_some();
         let config = config.unwrap_or_default();
-        if let Some(name) = video_tensor(&first.catalog) {
-            return Err(refuse(format!("this is a video VAE ({name:?} has five axes); video VAEs are not supported")));
-        }
-        config.check_class().map_err(refuse)?;
-        let half = |store: &Store, side| {
-            let half = |network| Half { network, path: store.path.clone(), files: store.files.clone() };
-            describe(&store.catalog, side, &config).map(|network| network.map(half))
+        let mut video = None;
+        let mut half = |store: &Store, side| {
+            Some(families::describe(store, side, &config)?.map(|(network, traits)| {
+                video = video.take().or(traits);
+                Half::new(network, store)
+            }))
         };
         let absent = |side| Err(format!("it holds no {side}; name a file or folder that has the VAE's {side} too"));
         let (decoder, encoder) = match (half(first, Side::Decoder), half(last, Side::Encoder)) {
             (Some(Err(problem)), _) | (None, Some(Err(problem))) => return Err(refuse(problem)),
-            (None, None) => return Err(refuse(no_vae(&first.catalog))),
+            (None, None) => return Err(refuse(config.check_class().err().unwrap_or_else(|| no_vae(&first.catalog)))),
             (decoder, encoder) => (decoder.unwrap_or(absent(Side::Decoder)), encoder.unwrap_or(absent(Side::Encoder))),
         };
-        let mut model = Self { path: first.path.clone(), decoder, encoder, range: SamplerRange::Unknown };
-        if let Some((_, half)) = model.either_half() {
+        let mut model = Self { path: first.path.clone(), decoder, encoder, range: SamplerRange::Unknown, video };
+        if let Some(traits) = &model.video {
+            model.range = traits.range(model.latent_channels()).map_err(refuse)?;
+        } else if let Some((_, half)) = model.either_half() {
             model.range = SamplerRange::read(first, &config, &half.network, model.latent_channels()).map_err(refuse)?;
         }
         if !has_config && model.either_half().is_some_and(|(_, half)| kl::has_unusual_widths(&half.network)) {
@@ -173,25 +178,6 @@ impl fmt::Debug for Model {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Model").field("path", &self.path).finish_non_exhaustive()
     }
-}
-
-/// One half's network, if the files have that half at all.
-fn describe(catalog: &Catalog, side: Side, config: &Config) -> Option<std::result::Result<Network, String>> {
-    let several =
-        |all: &[&str]| Some(Err(format!("it holds several VAEs, under {all:?}; save the one you want alone")));
-    match kl::prefixes(catalog, side)[..] {
-        [] => match &tiny::Sequence::find(catalog, side)[..] {
-            [] => None,
-            [sequence] => Some(tiny::describe(catalog, sequence, side, config)),
-            all => several(&all.iter().map(|sequence| sequence.prefix.as_str()).collect::<Vec<_>>()),
-        },
-        [prefix] => Some(kl::describe(catalog, prefix, side, config)),
-        ref all => several(all),
-    }
-}
-
-fn video_tensor(catalog: &Catalog) -> Option<&String> {
-    catalog.0.iter().find(|(name, entry)| entry.shape.len() == 5 && name.contains("decoder.")).map(|(name, _)| name)
 }
 
 fn no_vae(catalog: &Catalog) -> String {

@@ -2,11 +2,11 @@
 
 use super::config::Config;
 use super::kl;
-use super::layers::Network;
 use super::patches::BatchNorm;
 use super::store::Store;
 use super::{Side, tiny};
 use crate::Scaling;
+use crate::graph::Network;
 
 /// What diffusers writes for a `scaling_factor` that nobody set.
 const DEFAULT_SCALE: f32 = 0.18215;
@@ -106,7 +106,7 @@ fn scale_beside_statistics(stated: f32, pipeline: Option<&Result<String, String>
     ))
 }
 
-fn each_channel(scale: f32, means: Vec<f32>, deviations: Vec<f32>) -> Result<Vec<Scaling>, String> {
+pub(super) fn each_channel(scale: f32, means: Vec<f32>, deviations: Vec<f32>) -> Result<Vec<Scaling>, String> {
     let each = means.into_iter().zip(deviations).map(|(mean, deviation)| Scaling::new(scale / deviation, mean));
     each.collect::<Result<_, _>>().map_err(|error| error.to_string())
 }

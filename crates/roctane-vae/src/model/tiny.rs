@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use roctane::Activation;
+
 use super::Side;
 use super::catalog::{Catalog, Claims};
 use super::config::Config;
-use super::layers::{Conv, Input, Layer, Network, Output, Pool};
 use super::store::Store;
 use crate::Scaling;
+use crate::graph::{Builder, Conv, Ending, Input, Network, Rectifier, Value};
 
 const MAX_POSITIONS: usize = 128;
 const MAX_LEVELS: usize = 8;
@@ -69,32 +71,33 @@ pub(super) fn describe(catalog: &Catalog, sequence: &Sequence, side: Side, confi
 
     let mut claims = Claims::new(catalog);
     let conv = claims.conv(&first_module, in_channels, width, 3);
-    let mut layers = vec![Layer::Conv { conv, upsample: false, relu: decodes }];
+    let mut net = Builder::new(in_channels, if decodes { Input::SoftClamp } else { Input::ToUnitRange });
+    let mut x = net.fused(net.input(), conv, if decodes { relu() } else { Ending::new() });
     let mut blocks = vec![0_usize];
     let mut position = sequence.first + 1 + usize::from(decodes);
     while position < last {
         // In the decoder an upsample, which has no weights, takes the position before its convolution.
         let resample = position + usize::from(decodes);
         if is_block(position) || is_block(resample) || resample == last {
-            layers.push(block(catalog, &mut claims, &sequence.module(position), width));
+            x = block(catalog, &mut claims, &mut net, x, &sequence.module(position));
             let level = blocks.len() - 1;
             blocks[level] += 1;
             position += 1;
         } else {
             let conv = claims.conv_without_bias(&sequence.module(resample), width, width, 3);
-            let conv = if decodes { conv } else { Conv { stride: 2, ..conv } };
-            layers.push(Layer::Conv { conv, upsample: decodes, relu: false });
+            x = net.conv(x, if decodes { Conv { upsample: true, ..conv } } else { Conv { stride: 2, ..conv } });
             blocks.push(0);
             position = resample + 1;
         }
     }
-    layers.push(Layer::conv(claims.conv(&last_module, width, out_channels, 3)));
+    let conv = claims.conv(&last_module, width, out_channels, 3);
+    // The decoder's pixels are from 0 to 1.
+    x = net.conv(x, if decodes { Conv { gain: 2.0, offset: -1.0, ..conv } } else { conv });
     let params = claims.finish(std::slice::from_ref(&sequence.prefix))?;
     if blocks.len() > MAX_LEVELS {
         return Err(format!("the {side} has {} levels, past the limit of {MAX_LEVELS}", blocks.len()));
     }
 
-    let factor = 1 << (blocks.len() - 1);
     let (latent, image) = if decodes { (in_channels, out_channels) } else { (out_channels, in_channels) };
     config.require("act_fn", &["relu"])?;
     config.require("upsample_fn", &["nearest"])?;
@@ -103,20 +106,24 @@ pub(super) fn describe(catalog: &Catalog, sequence: &Sequence, side: Side, confi
     config.expect(if decodes { "out_channels" } else { "in_channels" }, image)?;
     config.expect(&format!("{side}_block_out_channels"), vec![width; blocks.len()])?;
     config.expect(&format!("num_{side}_blocks"), blocks)?;
-
-    let (input, output) = match side {
-        Side::Decoder => (Input::SoftClamp, Output::FromUnitRange),
-        Side::Encoder => (Input::ToUnitRange, Output::Unchanged),
-    };
-    Ok(Network { input, layers, output, params, in_channels, out_channels, factor })
+    Ok(net.finish(x, params))
 }
 
-fn block(catalog: &Catalog, claims: &mut Claims, module: &str, width: usize) -> Layer {
-    let wide = POOL_GROUPS * width;
-    let pool = catalog.has(&format!("{module}.pool")).then(|| Pool {
-        expand: claims.conv_without_bias(&format!("{module}.pool.0"), width, wide, 1),
-        norm: claims.norm(&format!("{module}.pool.1"), wide, POOL_GROUPS, POOL_EPS),
-        project: claims.conv_without_bias(&format!("{module}.pool.3"), wide, width, 1),
-    });
-    Layer::TinyBlock { pool, convs: [0, 2, 4].map(|n| claims.conv(&format!("{module}.conv.{n}"), width, width, 3)) }
+fn relu() -> Ending {
+    Ending::new().rectify(Rectifier::Relu)
+}
+
+fn block(catalog: &Catalog, claims: &mut Claims, net: &mut Builder, mut x: Value, module: &str) -> Value {
+    let width = net.channels(x);
+    if catalog.has(&format!("{module}.pool")) {
+        let wide = POOL_GROUPS * width;
+        let expanded = net.conv(x, claims.conv_without_bias(&format!("{module}.pool.0"), width, wide, 1));
+        let norm = claims.norm(&format!("{module}.pool.1"), wide, POOL_GROUPS, POOL_EPS);
+        let project = claims.conv_without_bias(&format!("{module}.pool.3"), wide, width, 1);
+        x = net.normed(expanded, (norm, Activation::Relu), project, Ending::new().plus(x));
+    }
+    let [first, second, third] = [0, 2, 4].map(|n| claims.conv(&format!("{module}.conv.{n}"), width, width, 3));
+    let hidden = net.fused(x, first, relu());
+    let hidden = net.fused(hidden, second, relu());
+    net.fused(hidden, third, relu().plus(x))
 }

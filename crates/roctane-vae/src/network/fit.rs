@@ -2,8 +2,9 @@
 
 use roctane::Plan;
 
-use crate::tiling::{Problem, Schedule};
-use crate::{Error, Result};
+use super::ends::Shapes;
+use crate::Result;
+use crate::tiling::{Course, Problem, Schedule, Staging, Timeline};
 
 /// More images go through together only to save more than this share of the time, since each costs its memory.
 const WORTHWHILE: f64 = 0.03;
@@ -22,22 +23,58 @@ const ATTEMPTS: [(f64, f64); 7] = [
     (MOST_SLACK, 0.25),
 ];
 
-/// A schedule and its rehearsal.
+/// The most frames in one launch that are tried: with whole frames throughout, and in stages.
+const UNBROKEN_FRAMES: [usize; 3] = [1, 2, 4];
+const STAGED_FRAMES: [usize; 2] = [1, 2];
+/// How often the room for stages is corrected by a rehearsal, and by how much more than it showed.
+const CORRECTIONS: usize = 6;
+const CAUTION: f64 = 0.97;
+/// The smallest course has this much more than the least room. The last of that would take many times the tiles.
+const LEEWAY: f64 = 1.25;
+
+pub(super) enum Work {
+    Stills(Schedule),
+    Clips(Course),
+}
+
+impl Work {
+    pub fn tiles(&self) -> usize {
+        match self {
+            Self::Stills(schedule) => schedule.tiles(),
+            Self::Clips(course) => course.tiles(),
+        }
+    }
+
+    /// The cost model's time for all of a run.
+    pub fn seconds(&self, shapes: Shapes) -> f64 {
+        match self {
+            Self::Stills(schedule) => schedule.seconds() * shapes.input[0].div_ceil(schedule.images) as f64,
+            Self::Clips(course) => course.seconds * shapes.clips as f64,
+        }
+    }
+}
+
+/// Plans some work, whose ops may count on so much room for their scratch.
+pub(super) type Rehearse<'a> = &'a mut dyn FnMut(&Work, usize) -> Result<Plan>;
+
+/// Some work and its rehearsal.
 pub(super) struct Fit {
-    pub schedule: Schedule,
+    pub work: Work,
     pub plan: Plan,
     /// Whether more memory would change nothing.
     pub is_best: bool,
 }
 
+impl Fit {
+    fn new(work: Work, is_best: bool, room: usize, rehearse: Rehearse) -> Result<Self> {
+        let plan = rehearse(&work, room)?;
+        tracing::trace!(room, ?plan, tiles = work.tiles(), "rehearsed");
+        Ok(Self { work, plan, is_best })
+    }
+}
+
 /// The fastest schedule for `batch` images that fits in `room` bytes or, if none does, the smallest.
-/// `rehearse` takes the room that ops may count on for their scratch.
-pub(super) fn fit(
-    problem: &Problem,
-    batch: usize,
-    room: usize,
-    mut rehearse: impl FnMut(&Schedule, usize) -> Result<Plan>,
-) -> Result<Fit> {
+pub(super) fn stills(problem: &Problem, batch: usize, room: usize, rehearse: Rehearse) -> Result<Fit> {
     let tiled = |(slack, share)| Problem { slack, ..problem.clone() }.fastest(room as f64 * share);
     let wholes = wholes(problem, batch);
     let plausible = wholes.iter().filter(|whole| whole.bytes() <= room as f64 * DOUBT).cloned();
@@ -46,10 +83,9 @@ pub(super) fn fit(
         if refused.as_ref() == Some(&schedule) {
             continue;
         }
-        let plan = rehearse(&schedule, room)?;
-        tracing::trace!(room, ?plan, estimate = schedule.bytes(), tiles = schedule.tiles(), "rehearsed a schedule");
-        if plan.peak_bytes() <= room {
-            return Ok(Fit { is_best: schedule == wholes[0], schedule, plan });
+        let fit = Fit::new(Work::Stills(schedule.clone()), schedule == wholes[0], room, rehearse)?;
+        if fit.plan.peak_bytes() <= room {
+            return Ok(fit);
         }
         refused = Some(schedule);
     }
@@ -57,8 +93,8 @@ pub(super) fn fit(
 }
 
 /// It does not depend on the room, so the figure that an error gives for it is one that will work.
-fn smallest(problem: &Problem, mut rehearse: impl FnMut(&Schedule, usize) -> Result<Plan>) -> Result<Fit> {
-    let mut fit = |schedule| Ok::<_, Error>(Fit { plan: rehearse(&schedule, 0)?, schedule, is_best: false });
+fn smallest(problem: &Problem, rehearse: Rehearse) -> Result<Fit> {
+    let mut fit = |schedule| Fit::new(Work::Stills(schedule), false, 0, rehearse);
     let (whole, cautious) = (problem.whole(), Problem { slack: MOST_SLACK, ..problem.clone() });
     let Some(finest) = cautious.fastest(cautious.least_room()) else { return fit(whole) };
     let finest = fit(finest)?;
@@ -75,4 +111,33 @@ fn wholes(problem: &Problem, batch: usize) -> Vec<Schedule> {
     let seconds = |whole: &Schedule| whole.seconds() * batch.div_ceil(whole.images) as f64;
     let enough = seconds(&wholes[0]) * (1.0 + WORTHWHILE);
     wholes.split_off(wholes.iter().rposition(|whole| seconds(whole) <= enough).unwrap_or(0))
+}
+
+/// As [`stills`], for a clip of so many frames.
+pub(super) fn clips(problem: &Problem, frames: usize, room: usize, rehearse: Rehearse) -> Result<Fit> {
+    let timeline = |together| Timeline::new(problem.geometry.network, frames, together);
+    let mut unbroken = UNBROKEN_FRAMES.map(|together| problem.unbroken(&timeline(together))).to_vec();
+    let enough = unbroken.iter().map(|course| course.seconds).fold(f64::INFINITY, f64::min) * (1.0 + WORTHWHILE);
+    unbroken.truncate(1 + unbroken.iter().position(|course| course.seconds <= enough).unwrap_or(0));
+    for (rank, course) in unbroken.iter().rev().enumerate().filter(|(_, course)| course.bytes <= room as f64 * DOUBT) {
+        let fit = Fit::new(Work::Clips(course.clone()), rank == 0, room, rehearse)?;
+        if fit.plan.peak_bytes() <= room {
+            return Ok(fit);
+        }
+    }
+
+    let stagings = STAGED_FRAMES.map(|together| Staging::new(problem, timeline(together)));
+    let (least, mut share) = (stagings[0].least_room() * LEEWAY, room as f64);
+    for _ in 0..CORRECTIONS {
+        let courses = stagings.iter().filter(|_| share > least).filter_map(|staging| staging.fastest(share));
+        let Some(course) = courses.min_by(|a, b| a.seconds.total_cmp(&b.seconds)) else { break };
+        let estimate = course.bytes;
+        let fit = Fit::new(Work::Clips(course), false, room, rehearse)?;
+        if fit.plan.peak_bytes() <= room {
+            return Ok(fit);
+        }
+        share = estimate * CAUTION * room as f64 / fit.plan.peak_bytes() as f64;
+    }
+    let smallest = stagings[0].smallest(least).unwrap_or_else(|| unbroken.swap_remove(0));
+    Fit::new(Work::Clips(smallest), false, 0, rehearse)
 }

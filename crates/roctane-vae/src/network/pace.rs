@@ -17,7 +17,7 @@ const STRETCH_SECONDS: f64 = 0.02;
 /// The stretches that stay queued while the host waits, so that the GPU never does.
 const AHEAD: usize = 2;
 
-pub(super) struct Pace<'a> {
+pub(crate) struct Pace<'a> {
     callback: Callback<'a>,
     /// These three are in the cost model's seconds.
     total: f64,

@@ -2,32 +2,26 @@
 
 use std::collections::HashMap;
 
-use roctane::{DType, Device, Filter, FilterOptions, Tensor};
+use roctane::{Activation, DType, Device, Filter, FilterOptions, Tensor};
 
-use super::steps::{Op, Step};
-use crate::model::layers::{Conv, Norm, Output, Stored};
+use crate::graph::{Conv, Op, Param, PixelNorm, Rectifier, Shuffle, Step, Stored, Weight};
 use crate::model::{Half, Weights};
 use crate::{Error, Progress, Result};
 
-/// Both maps go by the index of a layer's weight.
 pub(super) struct Parameters {
     pub dtype: DType,
     /// One element.
     pub zero: Tensor,
-    filters: HashMap<usize, Filter>,
-    norms: HashMap<usize, [Tensor; 2]>,
+    /// By step: its own, and then those of its residuals.
+    filters: Vec<Vec<Filter>>,
+    /// The norms' weights and biases, and the rectifiers' slopes.
+    vectors: HashMap<usize, Tensor>,
 }
 
 impl Parameters {
     /// Nothing that is kept shares memory with the tensors as they were loaded, so those are freed on return.
-    pub fn load(
-        device: &Device,
-        half: &Half,
-        steps: &[Step],
-        dtype: DType,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Self> {
-        Self::prepare(&device.for_weights(), half, steps, dtype, progress).map_err(|error| match error {
+    pub fn load(device: &Device, half: &Half, dtype: DType, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
+        Self::prepare(&device.for_weights(), half, dtype, progress).map_err(|error| match error {
             Error::Runtime(error) if error.is_out_of_memory() => {
                 Error::NoRoomForWeights { bytes: count(half) * dtype.size(), dtype }
             }
@@ -35,41 +29,48 @@ impl Parameters {
         })
     }
 
-    fn prepare(
-        device: &Device,
-        half: &Half,
-        steps: &[Step],
-        dtype: DType,
-        progress: &mut dyn FnMut(Progress),
-    ) -> Result<Self> {
+    fn prepare(device: &Device, half: &Half, dtype: DType, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
         let dtype_of = |stored: &Stored| if stored.shape.len() == 1 { DType::F32 } else { dtype };
         let loaded = half.load(device, dtype_of, progress)?;
-
-        let mut filters = HashMap::new();
-        for (index, step) in steps.iter().enumerate() {
-            let (mut convs, upsample) = match step.op {
-                Op::Enter { .. } => continue,
-                Op::Conv { conv, upsample, .. } => (vec![conv], upsample),
-                Op::Attention { query, key, value, out } => (vec![query, key, value, out], false),
-            };
-            convs.extend(step.skip.and_then(|skip| skip.through));
-            let from_unit_range = index + 1 == steps.len() && half.network.output == Output::FromUnitRange;
-            for conv in convs {
-                filters.insert(conv.weight.0, filter(device, &loaded, conv, upsample, from_unit_range)?);
-            }
-        }
-        let norms: Vec<Norm> = steps.iter().filter_map(|step| Some(step.norm?.0)).collect();
-        Ok(Self { dtype, zero: zeros(device, &[1], dtype)?, filters, norms: gather(device, &loaded, &norms)? })
+        let (steps, params) = (&half.network.steps, &half.network.params);
+        let filters = |step| convs(step).map(|conv| filter(device, (&loaded, params), conv, dtype)).collect();
+        let filters = steps.iter().map(filters).collect::<Result<_>>()?;
+        let vectors = gather(device, &loaded, &steps.iter().flat_map(vectors).collect::<Vec<_>>())?;
+        Ok(Self { dtype, zero: zeros(device, &[1], dtype)?, filters, vectors })
     }
 
-    pub fn filter(&self, conv: Conv) -> &Filter {
-        &self.filters[&conv.weight.0]
+    /// A step's convolution, or attention's query, key, value and output. Those of its residuals follow.
+    pub fn filters(&self, step: usize) -> &[Filter] {
+        &self.filters[step]
     }
 
-    /// The weight and the bias.
-    pub fn norm(&self, norm: Norm) -> &[Tensor; 2] {
-        &self.norms[&norm.weight.0]
+    pub fn vector(&self, param: Param) -> &Tensor {
+        &self.vectors[&param.0]
     }
+
+    pub fn pixel_norm(&self, norm: PixelNorm) -> roctane::PixelNorm<'_> {
+        let (weight, silu) = (norm.weight.map(|weight| self.vector(weight)), norm.activation == Activation::Silu);
+        roctane::PixelNorm { weight, epsilon: norm.eps, silu }
+    }
+}
+
+fn convs(step: &Step) -> impl Iterator<Item = &Conv> {
+    let own = match &step.op {
+        Op::Attention(attention) => vec![&attention.query, &attention.key, &attention.value, &attention.out],
+        _ => Vec::from_iter(step.conv()),
+    };
+    own.into_iter().chain(step.ending.residuals.iter().flat_map(|residual| &residual.through))
+}
+
+fn vectors(step: &Step) -> impl Iterator<Item = Param> {
+    let own = match &step.op {
+        Op::Attention(attention) => attention.norm,
+        Op::PixelNorm(norm) => Some(*norm),
+        _ => None,
+    };
+    let slopes = if let Some(Rectifier::Learnt(slopes)) = step.ending.rectifier { Some(slopes) } else { None };
+    let of_pixels = own.into_iter().chain(step.ending.norm).filter_map(|norm| norm.weight);
+    step.norm.into_iter().flat_map(|(norm, _)| [norm.weight, norm.bias]).chain(of_pixels).chain(slopes)
 }
 
 /// The number of values in all the weights.
@@ -77,20 +78,60 @@ pub(super) fn count(half: &Half) -> usize {
     half.network.params.iter().map(|stored| stored.shape.iter().product::<usize>()).sum()
 }
 
-fn filter(device: &Device, loaded: &Weights, conv: Conv, upsample: bool, from_unit_range: bool) -> Result<Filter> {
-    let Conv { inputs, outputs, kernel, stride, .. } = conv;
-    let stored = &loaded[conv.weight];
-    let stored = stored.reshape(&[stored.shape()[0], stored.shape()[1], kernel, kernel])?;
-    let mut weight = resize(device, &stored, &[outputs, inputs, kernel, kernel])?;
-    let mut bias = conv.bias.map(|bias| resize(device, &loaded[bias], &[outputs])).transpose()?;
-    if from_unit_range {
-        // Doubling rounds nothing, and the bias is f32.
-        weight = device.affine(&weight, 2.0, 0.0)?;
+fn filter(device: &Device, loaded: (&Weights, &[Stored]), conv: &Conv, dtype: DType) -> Result<Filter> {
+    let &Conv { inputs, outputs, kernel, stride, gain, offset, .. } = conv;
+    let rows = |tensor: &Tensor, shape: &[usize]| {
+        let rows = resize(device, &tensor.narrow(0, conv.first_output, tensor.shape()[0] - conv.first_output)?, shape)?;
+        conv.sorted_for.map_or(Ok(rows.clone()), |shuffle| sort(device, &rows, shuffle))
+    };
+    let taps = whole_weight(device, loaded, conv, dtype)?.narrow(2, conv.first_tap, conv.time.taps)?;
+    let mut weight = rows(&taps, &[outputs, inputs, conv.time.taps, kernel, kernel])?;
+    let mut bias =
+        conv.bias.map(|bias| rows(&loaded.0[bias].reshape(&loaded.1[bias.0].shape)?, &[outputs])).transpose()?;
+    if (gain, offset) != (1.0, 0.0) {
+        // A power of two rounds nothing, and the bias is f32.
+        weight = device.affine(&weight, gain, 0.0)?;
         let unit = bias.map_or_else(|| zeros(device, &[outputs], DType::F32), Ok)?;
-        bias = Some(device.affine(&unit, 2.0, -1.0)?);
+        bias = Some(device.affine(&unit, gain, offset)?);
     }
     let options = FilterOptions::default().stride(stride, stride);
-    Ok(device.filter(&weight, bias.as_ref(), if upsample { options.upsample() } else { options })?)
+    let options = if conv.upsample { options.upsample() } else { options };
+    Ok(match conv.time.taps {
+        1 => device.filter(&weight.reshape(&[outputs, inputs, kernel, kernel])?, bias.as_ref(), options)?,
+        _ => device.filter_in_time(&weight, bias.as_ref(), options)?,
+    })
+}
+
+/// As `[outputs, inputs, taps in time, kernel, kernel]`.
+fn whole_weight(device: &Device, (loaded, params): (&Weights, &[Stored]), conv: &Conv, dtype: DType) -> Result<Tensor> {
+    let kernel = conv.kernel;
+    Ok(match conv.weight {
+        Weight::Stored(param) => {
+            let (outputs, inputs) = (params[param.0].shape[0], params[param.0].shape[1]);
+            let taps = loaded[param].len() / (outputs * inputs * kernel * kernel);
+            loaded[param].reshape(&[outputs, inputs, taps, kernel, kernel])?
+        }
+        Weight::Joined(param) => {
+            let (outputs, taps) = (params[param.0].shape[0], params[param.0].shape[1] / conv.inputs);
+            let newest_first = loaded[param].reshape(&[outputs, taps, conv.inputs, kernel, kernel])?;
+            device.flip(&newest_first, &[1])?.permute(&[0, 2, 1, 3, 4])?
+        }
+        Weight::Unshuffle(unshuffle, inputs) => {
+            let shape = unshuffle.shape(inputs);
+            let mut values = vec![0.0; shape.iter().product()];
+            unshuffle.taps(inputs).for_each(|tap| values[tap] = (unshuffle.group as f32).recip());
+            device.cast(&device.tensor_from_slice(&values, &shape)?, dtype)?
+        }
+    })
+}
+
+/// Puts the rows in the order of the shuffle's frames, rows, columns and channels.
+fn sort(device: &Device, rows: &Tensor, shuffle: Shuffle) -> Result<Tensor> {
+    let Shuffle { factors: [time, space], channels, strides: [channel, frame, row, column], .. } = shuffle;
+    let len = rows.len() / rows.shape()[0];
+    let (shape, strides) =
+        ([time, space, space, channels, len], [frame * len, row * len, column * len, channel * len, 1]);
+    Ok(device.reshaped(&device.contiguous(rows)?.strided(0, &shape, &strides)?, rows.shape())?)
 }
 
 /// Cuts each axis to `shape`, or fills it up with zeros.
@@ -113,14 +154,16 @@ fn zeros(device: &Device, shape: &[usize], dtype: DType) -> Result<Tensor> {
     Ok(device.tensor_from_bytes(&vec![0; shape.iter().product::<usize>() * dtype.size()], shape, dtype)?)
 }
 
-/// Copies the norms' weights and biases into one allocation.
-fn gather(device: &Device, loaded: &Weights, norms: &[Norm]) -> Result<HashMap<usize, [Tensor; 2]>> {
-    let all = device.empty(&[norms.iter().map(|norm| 2 * norm.channels).sum()], DType::F32)?;
+/// Copies vectors into one allocation, each to a place from which a kernel can load four values at once.
+fn gather(device: &Device, loaded: &Weights, params: &[Param]) -> Result<HashMap<usize, Tensor>> {
+    let room = |&param: &Param| loaded[param].len().next_multiple_of(4);
+    let all = device.empty(&[params.iter().map(room).sum()], DType::F32)?;
     let mut used = 0;
-    let mut keep = |vector: &Tensor| {
-        let place = all.narrow(0, used, vector.len())?;
-        used += vector.len();
-        device.copy(vector, &place).map(|()| place)
+    let keep = |param: &Param| {
+        let place = all.narrow(0, used, loaded[*param].len())?;
+        used += room(param);
+        device.copy(&loaded[*param].reshape(place.shape())?, &place)?;
+        Ok((param.0, place))
     };
-    norms.iter().map(|norm| Ok((norm.weight.0, [keep(&loaded[norm.weight])?, keep(&loaded[norm.bias])?]))).collect()
+    params.iter().map(keep).collect()
 }

@@ -13,18 +13,12 @@ pub(super) struct Piece {
     pub area: Area,
     /// Of the whole value.
     pub size: [usize; 2],
-    /// Other tiles will read it too, so it may not be written over.
-    pub shared: bool,
 }
 
 impl Piece {
-    pub fn part(&self, device: &Device, [rows, columns]: Area) -> Result<Tensor> {
-        self.gather(device, [&[rows], &[columns]])
-    }
-
-    /// These rows and columns of the value, one after another. It is a view if they lie so, and else a copy.
-    pub fn gather(&self, device: &Device, spans: [&[Span]; 2]) -> Result<Tensor> {
-        let along = |axis: usize| scheduled(runs(self.area[axis], self.size[axis], spans[axis]));
+    /// An area of the value. It is a view, unless it wraps.
+    pub fn part(&self, device: &Device, area: Area) -> Result<Tensor> {
+        let along = |axis: usize| scheduled(runs(self.area[axis], self.size[axis], area[axis]));
         let (rows, columns) = (along(0)?, along(1)?);
         if let (&[rows], &[columns]) = (&rows[..], &columns[..]) {
             return crop(&self.tensor, [rows, columns]);
@@ -38,6 +32,11 @@ impl Piece {
             }
         }
         Ok(copy)
+    }
+
+    /// Some of its images or frames.
+    pub fn narrow(&self, start: usize, len: usize) -> Result<Self> {
+        Ok(Self { tensor: self.tensor.narrow(0, start, len)?, ..*self })
     }
 }
 

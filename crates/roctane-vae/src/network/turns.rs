@@ -35,7 +35,7 @@ impl Run {
 }
 
 /// A run's place in the queue.
-pub(super) struct Turn(Arc<Run>);
+pub(crate) struct Turn(Arc<Run>);
 
 impl Turn {
     fn wait(device: &Device, is_alone: bool) -> Self {
@@ -56,7 +56,7 @@ impl Turn {
         Self(run)
     }
 
-    /// Runs the caller's progress callback.
+    /// Runs one of the caller's callbacks.
     pub fn call_back<T>(&self, callback: impl FnOnce() -> T) -> T {
         *lock(&self.0.in_callback_since) = Some(Instant::now());
         let answer = callback();
@@ -73,7 +73,7 @@ impl Drop for Turn {
 }
 
 /// Runs `work`, which must hold no memory once it has failed. If it lacks room beside other runs, it runs again alone.
-pub(super) fn take<T>(device: &Device, mut work: impl FnMut(&Turn) -> Result<T>) -> Result<T> {
+pub(crate) fn take<T>(device: &Device, mut work: impl FnMut(&Turn) -> Result<T>) -> Result<T> {
     let beside = Turn::wait(device, false);
     match work(&beside) {
         Err(error) if error.is_lack_of_room() && beside.0.had_company.load(Relaxed) => {

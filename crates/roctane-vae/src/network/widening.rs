@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use roctane::{DType, MemoryLimit};
 
-use super::ends::Ends;
+use super::ends::{Ends, Shapes};
 use super::parameters::{self, Parameters};
 use super::{Callback, Engine, lock};
 use crate::{Error, Report, Result};
@@ -19,15 +19,10 @@ impl Engine {
     }
 
     fn load_again(&self, dtype: DType) -> Result<Arc<Parameters>> {
-        Parameters::load(&self.device, &self.half, &self.steps, dtype, &mut |_| {}).map(Arc::new)
+        Parameters::load(&self.device, &self.half, dtype, &mut |_| {}).map(Arc::new)
     }
 
-    pub(super) fn run(
-        &self,
-        ends: &mut Ends,
-        shapes: [[usize; 4]; 2],
-        mut progress: Option<Callback>,
-    ) -> Result<Report> {
+    pub(super) fn run(&self, ends: &mut Ends, shapes: Shapes, mut progress: Option<Callback>) -> Result<Report> {
         let outcome = self.run_in(&*self.parameters()?, ends, shapes, &mut progress);
         // bf16 has the range of f32 already, and a wider type does not mend an input.
         if !(self.widens && matches!(outcome, Err(Error::Overflow { dtype: DType::F16, .. })))
@@ -58,7 +53,7 @@ impl Engine {
         self.device.for_weights().empty(&[parameters::count(&self.half)], DType::F32).is_ok()
     }
 
-    fn run_wide(&self, ends: &mut Ends, shapes: [[usize; 4]; 2], progress: &mut Option<Callback>) -> Result<Report> {
+    fn run_wide(&self, ends: &mut Ends, shapes: Shapes, progress: &mut Option<Callback>) -> Result<Report> {
         let is_wide = |parameters: &Arc<Parameters>| parameters.dtype == DType::F32;
         let known = lock(&self.parameters).clone().filter(is_wide);
         let wide = known.map_or_else(|| self.load_again(DType::F32), Ok)?;

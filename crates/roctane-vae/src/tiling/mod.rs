@@ -4,14 +4,21 @@
 //! tile can pass either until every tile has reached it. A [`Schedule`] is therefore a list of passes over the image.
 //! Each starts from the *checkpoint*, the last value that was kept whole. The untiled run is the schedule that keeps
 //! every value and has one tile in each pass.
+//!
+//! A clip has no GroupNorm, and follows a [`Course`] through its [`Timeline`] instead.
 
 mod cost;
+mod course;
 mod geometry;
+mod passes;
 mod search;
+mod timeline;
 
 pub(crate) use self::cost::{Problem, Speed};
-pub(crate) use self::geometry::{Area, Geometry, Reach, Span, runs, tiles};
-use crate::network::{Skip, Step};
+pub(crate) use self::course::{Course, Stage, Staging};
+pub(crate) use self::geometry::{Area, Footprint, Geometry, Reach, Span, runs, tiles};
+pub(crate) use self::timeline::Timeline;
+use crate::graph::{Network, Value};
 
 /// What a pass does with the value that it reaches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +39,7 @@ pub(crate) struct Pass {
     pub from: usize,
     pub to: usize,
     pub goal: Goal,
-    /// The height and width of a tile of `to`. A side that is not the whole is even.
+    /// The height and width of a tile of `to`. A side that is not the whole is a multiple of its grain.
     pub tile: [usize; 2],
     pub tiles: usize,
     /// The cost model's estimates.
@@ -40,11 +47,11 @@ pub(crate) struct Pass {
     pub bytes: f64,
 }
 
-/// Whether a pass that keeps value `to` writes it over its skip's source. That must already be whole on the device,
-/// and no tile may need it as a halo.
-pub(crate) fn overwrites_skip(steps: &[Step], from: usize, to: usize) -> bool {
-    let last = &steps[to - 1];
-    matches!(last.skip, Some(Skip { from: source, through: None }) if source < from + usize::from(last.is_attention()))
+/// The residual over which a pass writes the value `to` that it keeps. That must already be whole on the device, and no
+/// tile may need it as a halo.
+pub(crate) fn overwritten(network: &Network, from: Value, to: Value) -> Option<Value> {
+    let is_last_alone = |&source: &Value| network.readers(source).iter().all(|&step| step < from || step + 1 == to);
+    network.spent_residual(to - 1).filter(|&source| source <= from).filter(is_last_alone)
 }
 
 /// The passes that take some images from the input to the result.

@@ -1,15 +1,16 @@
 //! Finds schedules: a shortest path over the values, whose edges lead from one checkpoint to the next.
 
 use super::{Goal, Pass, Problem, Schedule};
+use crate::graph::Value;
 
 /// Into how many parts an axis may be cut. Finer tiles would be nearly all halo.
 const COUNTS: [usize; 16] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32];
 const LEAST_SIDE: usize = 8;
 
 /// The tile sides for an axis of `size`, from the whole down.
-fn sides(size: usize) -> Vec<usize> {
-    let side = |count| size.div_ceil(count).next_multiple_of(2).max(LEAST_SIDE).min(size);
-    let mut sides = COUNTS.map(side).to_vec();
+pub(super) fn sides(size: usize, grain: usize, counts: &[usize]) -> Vec<usize> {
+    let side = |&count| size.div_ceil(count).max(LEAST_SIDE).next_multiple_of(grain).min(size);
+    let mut sides: Vec<_> = counts.iter().map(side).collect();
     sides.dedup();
     sides
 }
@@ -17,9 +18,33 @@ fn sides(size: usize) -> Vec<usize> {
 impl Problem<'_> {
     /// The schedule that computes nothing twice.
     pub fn whole(&self) -> Schedule {
-        let edges = (0..self.geometry.steps.len()).flat_map(|from| self.edge(from, from + 1).map(move |p| (from, p)));
-        let passes = edges.map(|(from, (to, goal))| self.pass(from, to, goal, self.geometry.sizes[to]));
-        Schedule { images: self.images, passes: passes.collect() }
+        let (mut passes, mut from) = (Vec::new(), 0);
+        for to in 1..self.geometry.sizes.len() {
+            if self.must_stop(to) || to == from + 1 && self.is_free_to_keep(to) {
+                passes.extend(
+                    self.edge(from, to).map(|(end, goal)| self.pass(from, end, goal, self.geometry.sizes[end])),
+                );
+                from = to;
+            }
+        }
+        Schedule { images: self.images, passes }
+    }
+
+    /// Whether an untiled run must keep a value, or else compute it again.
+    fn must_stop(&self, value: Value) -> bool {
+        let steps = &self.geometry.network.steps;
+        steps[value - 1].is_attention()
+            || steps.get(value).is_none_or(|next| next.norm.is_some() || next.is_attention())
+    }
+
+    /// Whether keeping a value costs no copy, and parts no norm from its convolution.
+    fn is_free_to_keep(&self, value: Value) -> bool {
+        let network = self.geometry.network;
+        network.can_keep(value) && network.room(value) == network.channels(value) && !network.rides(value)
+    }
+
+    fn sides(&self, value: Value) -> [Vec<usize>; 2] {
+        self.geometry.sizes[value].map(|size| sides(size, self.geometry.grain(value), &COUNTS))
     }
 
     /// The fastest schedule that is expected to fit in `room` bytes.
@@ -68,7 +93,7 @@ impl Problem<'_> {
         let mut least = vec![0.0_f64; sizes.len()];
         for to in 1..sizes.len() {
             let through = |from: usize| {
-                let finest = |end: usize| sizes[end].map(|size| sides(size).pop().unwrap_or(size));
+                let finest = |end: usize| self.sides(end).map(|sides| sides[sides.len() - 1]);
                 let needs = self.edge(from, to).map(|(end, goal)| self.pass(from, end, goal, finest(end)).bytes);
                 needs.fold(least[from], f64::max)
             };
@@ -82,18 +107,21 @@ impl Problem<'_> {
     /// Inside a block, the block's input must have been kept already. Attention's result is always kept: it is the
     /// dearest to compute, and half the size of the keys and values that could then not be dropped.
     fn starts(&self, to: usize) -> impl Iterator<Item = usize> {
-        let steps = self.geometry.steps;
-        let after_attention = steps[..to - 1].iter().rposition(|step| step.is_attention()).map(|index| index + 1);
-        (steps.get(to).and_then(|step| step.pending).or(after_attention).unwrap_or(0)..to).rev()
+        let network = self.geometry.network;
+        let after_attention =
+            network.steps[..to - 1].iter().rposition(|step| step.is_attention()).map(|index| index + 1);
+        let first =
+            if network.can_keep(to) { network.pending(to).next().max(after_attention).unwrap_or(0) } else { to };
+        (first..to).rev().filter(|&from| from == 0 || network.can_keep(from))
     }
 
     fn goal(&self, to: usize) -> Goal {
-        if to == self.geometry.steps.len() { Goal::Deliver } else { Goal::Keep }
+        if to == self.geometry.network.steps.len() { Goal::Deliver } else { Goal::Keep }
     }
 
     /// Where each pass from the checkpoint `from` ends, until `to` is the next.
     fn edge(&self, from: usize, to: usize) -> impl Iterator<Item = (usize, Goal)> {
-        let steps = self.geometry.steps;
+        let steps = &self.geometry.network.steps;
         let moments = (from + 1..to).filter(|&value| steps[value].norm.is_some()).map(|value| (value, Goal::Moments));
         moments.chain(steps[to - 1].is_attention().then_some((to - 1, Goal::Keys))).chain([(to, self.goal(to))])
     }
@@ -105,7 +133,7 @@ impl Problem<'_> {
         if let Some(whole) = fit(size) {
             return Some(whole);
         }
-        let [mut heights, widths] = size.map(sides);
+        let [mut heights, widths] = self.sides(to);
         let mut best: Option<Pass> = None;
         for width in widths {
             while let Some(pass) = heights.last().and_then(|&height| fit([height, width])) {
@@ -122,27 +150,31 @@ mod tests {
     use roctane::{Chip, MatrixPath};
 
     use super::*;
-    use crate::network::{Step, lower};
+    use crate::Model;
+    use crate::graph::Network;
     use crate::tiling::{Geometry, Speed, tiles};
-    use crate::{Model, Padding};
 
-    fn demo_steps() -> [(Vec<Step>, [usize; 2]); 2] {
+    fn demo_networks() -> [(Network, [usize; 2]); 2] {
         let model = Model::open("../roctane-cli/demo/mini-kl").unwrap();
-        [
-            (lower(&model.decoder().unwrap().network, Padding::Zeros), [131, 97]),
-            (lower(&model.encoder().unwrap().network, Padding::Zeros), [1048, 776]),
-        ]
+        [(model.decoder().unwrap().network.clone(), [131, 97]), (model.encoder().unwrap().network.clone(), [1048, 776])]
     }
 
-    fn problem(steps: &[Step], input: [usize; 2]) -> Problem<'_> {
+    fn problem(network: &Network, input: [usize; 2]) -> Problem<'_> {
         let speed = Speed::of(&Chip::from_arch("gfx1100").unwrap(), MatrixPath::Wmma);
-        Problem { geometry: Geometry::new(steps, input), images: 1, element_bytes: 2, on_host: true, speed, slack: 1.0 }
+        Problem {
+            geometry: Geometry::new(network, input),
+            images: 1,
+            element_bytes: 2,
+            on_host: true,
+            speed,
+            slack: 1.0,
+        }
     }
 
     #[test]
     fn more_room_is_never_slower_and_the_least_room_is_the_least() {
-        for (steps, input) in demo_steps() {
-            let problem = problem(&steps, input);
+        for (network, input) in demo_networks() {
+            let problem = problem(&network, input);
             let (whole, least) = (problem.whole(), problem.least_room());
             assert!(problem.fastest(least - 1.0).is_none());
             let rooms = (0..=8).map(|step| least * (whole.bytes() / least).powf(f64::from(step) / 8.0) + 1.0);
@@ -155,15 +187,13 @@ mod tests {
 
     #[test]
     fn a_pass_makes_each_pixel_once_and_nothing_more() {
-        for (steps, input) in demo_steps() {
-            let problem = problem(&steps, input);
+        for (network, input) in demo_networks() {
+            let problem = problem(&network, input);
             for pass in
                 problem.fastest(3.0 * problem.least_room()).unwrap().passes.iter().filter(|pass| pass.to > pass.from)
             {
                 let size = problem.geometry.sizes[pass.to];
-                let made = |area| {
-                    problem.geometry.reaches(pass.from, pass.to, area).pop().unwrap().map(|reach| reach.writes.len())
-                };
+                let made = |area| problem.geometry.reach(pass.to - 1, area).map(|reach| reach.writes.len());
                 let pixels: usize = tiles(size, pass.tile).map(made).map(|[height, width]| height * width).sum();
                 assert_eq!((pixels, tiles(size, pass.tile).count()), (size[0] * size[1], pass.tiles), "{pass:?}");
             }

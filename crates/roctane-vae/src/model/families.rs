@@ -1,0 +1,43 @@
+//! Which family a model's tensors belong to.
+
+use super::catalog::Catalog;
+use super::config::Config;
+use super::store::Store;
+use super::video::Traits;
+use super::{Side, kl, tiny, wan};
+use crate::graph::Network;
+
+/// One half's network and what else is known of it, or why it cannot be used. `None` if the files lack that half.
+pub(super) type Found<T> = Option<Result<(Network, T), String>>;
+
+/// These come first, since they share names with the families of stills.
+const VIDEO: [fn(&Store, Side, &Config) -> Found<Traits>; 1] = [wan::describe];
+
+pub(super) fn describe(store: &Store, side: Side, config: &Config) -> Found<Option<Traits>> {
+    if let Some(found) = VIDEO.iter().find_map(|describe| describe(store, side, config)) {
+        return Some(found.map(|(network, traits)| (network, Some(traits))));
+    }
+    let catalog = &store.catalog;
+    let network = match kl::prefixes(catalog, side)[..] {
+        [] => match &tiny::Sequence::find(catalog, side)[..] {
+            [] => None,
+            [sequence] => Some(tiny::describe(catalog, sequence, side, config)),
+            all => Some(Err(several(&all.iter().map(|sequence| sequence.prefix.as_str()).collect::<Vec<_>>()))),
+        },
+        [prefix] => Some(kl::describe(catalog, prefix, side, config)),
+        ref all => Some(Err(several(all))),
+    };
+    if let Some(name) = video_tensor(catalog, side).filter(|_| !matches!(network, Some(Ok(_)))) {
+        return Some(Err(format!("this is a video VAE ({name:?} has five axes) of a family that is not supported")));
+    }
+    network.map(|network| config.check_class().and(network).map(|network| (network, None)))
+}
+
+pub(super) fn several(prefixes: &[&str]) -> String {
+    format!("it holds several VAEs, under {prefixes:?}; save the one you want alone")
+}
+
+fn video_tensor(catalog: &Catalog, side: Side) -> Option<&String> {
+    let root = format!("{side}.");
+    catalog.0.iter().find(|(name, entry)| entry.shape.len() == 5 && name.contains(&root)).map(|(name, _)| name)
+}
