@@ -1,0 +1,163 @@
+#!/usr/bin/env python3
+"""Runs video VAEs in Roctane and in diffusers on one AMD or NVIDIA GPU, and prints their table of docs/benchmarks.md.
+
+The models have the real architectures and seeded weights. It needs PyTorch, diffusers, and a release build of the
+command. It fails if Roctane's result is out of tolerance of the peer's.
+"""
+
+import argparse
+import copy
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import torch_baseline as baseline
+from safetensors.torch import load_file, save_file
+from torch_baseline import DTYPES, Timing
+
+TOLERANCES = {"f16": 1e-2, "bf16": 5e-2}
+WAN22: dict[str, Any] = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "patch_size": 2}
+WAN22 |= {"in_channels": 12, "out_channels": 12, "latents_mean": [0.0] * 48, "latents_std": [1.0] * 48}
+# A class of diffusers, and what its config changes.
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Qwen-Image": ("AutoencoderKLQwenImage", {}),
+    "Qwen-Image 2.1": ("AutoencoderKLQwenImage21", {}),
+    "Wan 2.1": ("AutoencoderKLWan", {}),
+    "Wan 2.2": ("AutoencoderKLWan", WAN22),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    # Of the input: channels, frames, height and width.
+    shape: tuple[int, int, int, int]
+    # How the peer runs: eager, compiled or tiled. Its tiles are approximate, so the reference is always its eager run.
+    peer: str = "eager"
+    budget: str = ""
+    direction: str = "decode"
+    dtype: str = "bf16"
+
+
+JOBS = {
+    "qwen": Job("Qwen-Image", (16, 1, 166, 166), peer="compiled"),
+    "qwen21": Job("Qwen-Image 2.1", (64, 1, 128, 128)),
+    "qwen21-2gib": Job("Qwen-Image 2.1", (64, 1, 128, 128), budget="2GiB"),
+    "wan21": Job("Wan 2.1", (16, 21, 60, 104)),
+    "wan21-1gib": Job("Wan 2.1", (16, 21, 60, 104), peer="tiled", budget="1GiB"),
+    "wan21-encode": Job("Wan 2.1", (3, 81, 480, 832), direction="encode"),
+    "wan22": Job("Wan 2.2", (48, 6, 44, 80)),
+}
+
+
+def seeded(name: str) -> Any:
+    """Every parameter has a value that matters, and few pixels are clamped."""
+    kind, config = MODELS[name]
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = getattr(diffusers, kind)(**config).eval().requires_grad_(False)
+    for key, value in model.named_parameters():
+        if value[0].numel() > 1:
+            value.normal_(std=(0.4 if key.startswith("decoder.conv_out") else 1.0) * value[0].numel() ** -0.5)
+        else:
+            value.copy_(0.1 * torch.randn_like(value) + key.endswith(("weight", "gamma")))
+    return model.to(torch.bfloat16)
+
+
+def runner(model: Any, job: Job, way: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    model = copy.deepcopy(model).to(DTYPES[job.dtype])
+    if way == "tiled":
+        model.enable_tiling()
+    if way == "compiled":
+        for module in model.modules():
+            if isinstance(module, torch.nn.Conv3d):
+                module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last_3d)
+        model.decoder.compile()
+    if job.direction == "encode":
+        return lambda clip: model.encode(clip).latent_dist.mode()
+    return lambda latent: model.decode(latent).sample
+
+
+def cells(timing: Timing | None) -> list[str]:
+    return [f"{timing.warm * 1e3:,.1f} ms", f"{timing.peak / 2**30:.2f} GiB"] if timing else ["out of memory", ""]
+
+
+class Bench:
+    def __init__(self, command: str, folder: Path, runs: int) -> None:
+        self.command, self.folder, self.runs = command, folder, runs
+        self.accurate = True
+        self.model = lru_cache(1)(self.save_model)
+        self.reference = lru_cache(1)(self.save_reference)
+
+    def save_model(self, name: str) -> Any:
+        model = seeded(name)
+        model.save_pretrained(self.folder / "model")
+        return model
+
+    def save_reference(self, job: Job) -> torch.Tensor:
+        """Saves an input, and returns the peer's result."""
+        source = torch.randn(1, *job.shape, device="cuda").to(DTYPES[job.dtype])
+        source = source.tanh() if job.direction == "encode" else source
+        save_file({"image" if job.direction == "encode" else "latent": source.cpu()}, self.folder / "in.safetensors")
+        return runner(self.model(job.model), job, "eager")(source).float()
+
+    def roctane(self, job: Job, *arguments: str) -> Any:
+        flags = [f"--model={self.folder / 'model'}", f"--dtype={job.dtype}", "--json"]
+        flags += [f"--memory-budget={job.budget}"] * bool(job.budget)
+        done = subprocess.run([self.command, *arguments, *flags], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr.strip())
+        return json.loads(done.stdout)
+
+    def row(self, job: Job) -> list[str]:
+        expected = self.reference(Job(job.model, job.shape, direction=job.direction, dtype=job.dtype))
+        torch.cuda.empty_cache()
+        flag = "--image" if job.direction == "encode" else "--latent"
+        self.roctane(job, job.direction, f"{flag}={self.folder}/in.safetensors", f"--out={self.folder}/out.safetensors")
+        ((key, result),) = load_file(self.folder / "out.safetensors", device="cuda").items()
+        error = float(((result.clamp(-1, 1) if key == "image" else result) - expected).norm() / expected.norm())
+        self.accurate &= error <= TOLERANCES[job.dtype]
+
+        frames, height, width = job.shape[1:] if job.direction == "encode" else expected.shape[2:]
+        flags = [f"--size={width}x{height}", f"--frames={frames}", f"--runs={self.runs}", "--only=device"]
+        figures = self.roctane(job, "bench", job.direction, *flags)["sizes"][0]
+        ours = Timing(figures["first_seconds"], figures["on_device_seconds"], figures["peak_bytes"])
+        run = runner(self.model(job.model), job, job.peer)
+        theirs = baseline.measure(run, [1, *job.shape], DTYPES[job.dtype], self.runs if frames == 1 else 1)
+        name = f"{job.model} {job.direction}, {width} x {height}" + f" x {frames}" * (frames > 1)
+        name += f", in {job.budget}" * bool(job.budget)
+        share = f"{ours.warm / theirs.warm:.2f}" if theirs else ""
+        return [name, *cells(ours), str(figures["tiles"]), job.peer, *cells(theirs), share, f"{error:.1e}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)} (default: all)")
+    parser.add_argument("--roctane", default="target/release/roctane", help="the command (default: %(default)s)")
+    parser.add_argument("--runs", type=int, default=3, help="timed runs; the peer has one of a clip (default: 3)")
+    args = parser.parse_args()
+    if unknown := set(args.jobs) - set(JOBS):
+        parser.error(f"there is no job {unknown.pop()}")
+    diffusers.utils.logging.set_verbosity_error()
+    torch.set_grad_enabled(False)
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, diffusers {diffusers.__version__}\n")
+    titles = ["Job", "Roctane", "Peak", "Tiles", "diffusers", "Time", "Peak", "Share of its time", "Error"]
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(args.roctane, Path(folder), args.runs)
+        for name in args.jobs or JOBS:
+            print(f"| {' | '.join(bench.row(JOBS[name]))} |", flush=True)
+    if not bench.accurate:
+        sys.exit("error: a result is out of tolerance")
+
+
+if __name__ == "__main__":
+    main()
