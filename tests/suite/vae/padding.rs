@@ -66,7 +66,7 @@ fn whole_and_tiled_runs_agree_with_diffusers(
 
 /// The least budget gives the longest chains of steps, whose halos reach furthest round the border.
 #[rstest]
-#[case("sd", false, [2, 4, 1, 9])]
+#[case("sd", false, [2, 4, 1, 17])]
 #[case("sd", false, [1, 4, 9, 5])]
 #[case("tiny", false, [1, 4, 2, 9])]
 #[case("sd", true, [1, 3, 12, 60])]

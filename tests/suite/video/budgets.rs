@@ -14,7 +14,7 @@ use crate::support;
 #[case("wan21", [2, 16, 2, 2, 3], Padding::Circular)]
 #[case("wan22", [1, 48, 3, 2, 2], Padding::Reflect)]
 #[case("wan22", [1, 3, 9, 48, 32], Padding::Circular)]
-#[case("wan21", [1, 16, 1, 7, 5], Padding::Zeros)]
+#[case("wan21", [1, 16, 1, 10, 7], Padding::Zeros)]
 #[case("qwen21", [1, 64, 1, 3, 5], Padding::Zeros)]
 #[case("qwen21", [1, 4, 1, 64, 48], Padding::Zeros)]
 fn tiles_equal_the_whole_and_the_real_peak_is_the_plan(
