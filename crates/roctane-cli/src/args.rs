@@ -1,13 +1,15 @@
 //! The arguments that several commands share.
 
+use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use roctane::{ALIGNMENT, AllocatorKind, ByteSize, ConvPolicy, DType, Device, DeviceOptions};
-use roctane_vae::{Model, Options, Precision};
+use roctane_vae::{ClipReader, Model, Options, Precision};
 
 use crate::Result;
+use crate::output::{Protected, is_pipe};
 use crate::terminal::Bar;
 
 /// How a VAE runs on the device.
@@ -122,6 +124,19 @@ impl FromStr for Size {
             |side: &str| side.trim().parse().map(NonZeroUsize::get).or(Err("give a size such as 1024 or 1280x720"));
         let (width, height) = text.split_once(['x', 'X']).unwrap_or((text, text));
         Ok(Self { width: side(width)?, height: side(height)? })
+    }
+}
+
+/// From files, which then may not be written over, or from standard input.
+pub fn open_clip(path: &Path, channels: Option<usize>, protected: &mut Protected) -> Result<ClipReader> {
+    if !is_pipe(path) {
+        let clip = ClipReader::open(path, channels)?;
+        protected.add_inputs(clip.paths().iter().map(PathBuf::as_path));
+        Ok(clip)
+    } else if io::stdin().is_terminal() {
+        Err("--image - reads Y4M from a pipe, as in `ffmpeg -i in.mp4 -f yuv4mpegpipe - | roctane ...`".into())
+    } else {
+        Ok(ClipReader::from_y4m("standard input", io::stdin().lock(), channels)?)
     }
 }
 

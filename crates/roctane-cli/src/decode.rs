@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use roctane::{Device, DeviceOptions};
-use roctane_vae::{Decoder, Latent, LatentRange, Model, Padding, Scaling, VideoLatent};
+use roctane_vae::{Decoder, FrameRate, Latent, LatentRange, Model, Padding, Scaling, VideoDecoder, VideoLatent};
 
 use crate::Result;
 use crate::args::{self, Compute};
@@ -87,10 +87,21 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     }
     let model = args.range.apply(args::open_model(&args.model)?)?;
     let output = |job: &Job, shape: &[usize], text: &[(String, String)], protected: &Protected| {
-        let options = args.pixels.options(None).text(if args.no_workflow { &[] } else { text });
+        let options = args.pixels.options(usual_rate(&model)).text(if args.no_workflow { &[] } else { text });
         Output::new(&job.out, shape, options, protected)
     };
     let load_options = || args.compute.load_options().padding(args.padding);
+    if model.is_video() {
+        return batch.run(
+            args.json,
+            |job, protected| {
+                let latent = VideoLatent::read(&job.input, range)?;
+                Ok((output(job, &model.decoded_clip_shape(&latent)?, latent.text(), protected)?, latent))
+            },
+            || args.compute.load(options.clone(), |device| VideoDecoder::load(device, &model, load_options())),
+            |(device, decoder), (output, latent), _| clips(device, decoder, &latent, output),
+        );
+    }
     batch.run(
         args.json,
         |job, protected| {
@@ -100,6 +111,17 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
         || args.compute.load(options.clone(), |device| Decoder::load(device, &model, load_options())),
         |(device, decoder), (output, latent), _| stills(device, decoder, &latent, output),
     )
+}
+
+/// A latent does not say its rate. The models on Wan 2.1's VAE make 16 frames a second, and the others 24.
+fn usual_rate(model: &Model) -> Option<FrameRate> {
+    FrameRate::new(16, 1).ok().filter(|_| model.family().contains("Wan 2.1"))
+}
+
+fn clips(device: &Device, decoder: &VideoDecoder, latent: &VideoLatent, output: Output) -> Result<Summary> {
+    let start = Instant::now();
+    let (report, outputs) = output.fill(|sink| decoder.decode(latent, sink, Bar::steps("decoding").follow()))?;
+    Ok(Summary { device: device.clone(), report, elapsed: start.elapsed(), shape: output.shape, outputs })
 }
 
 pub fn stills(device: &Device, decoder: &Decoder, latent: &Latent, output: Output) -> Result<Summary> {

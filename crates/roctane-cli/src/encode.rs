@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use roctane::{Device, DeviceOptions};
-use roctane_vae::{ClipReader, Encoder, Image, Latent, LatentRange, Model, Padding};
+use roctane_vae::{ClipReader, Encoder, Image, Latent, LatentRange, Model, Padding, VideoEncoder};
 
 use crate::Result;
 use crate::args::{self, Compute};
 use crate::batch::{Batch, Job, Kinds};
-use crate::output::{Protected, has_extension};
+use crate::output::{has_extension, is_pipe};
 use crate::summary::Summary;
 use crate::terminal::{self, Bar};
 
@@ -27,7 +27,8 @@ pub struct Args {
     #[arg(long)]
     model: PathBuf,
 
-    /// PNG, JPEG or WebP pictures, .safetensors files of one tensor from -1 to 1, or folders of them
+    /// PNG, JPEG or WebP pictures, .safetensors files of one tensor from -1 to 1, or folders of them. For a video VAE,
+    /// a clip too: a .y4m, - for Y4M on a pipe, or numbered pictures as a folder or as a pattern such as f%05d.png
     #[arg(long, required = true, num_args = 1..)]
     image: Vec<PathBuf>,
 
@@ -58,13 +59,28 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     }
     let model = args::open_model(&args.model)?;
     let load_options = || args.compute.load_options().padding(args.padding);
+    if model.is_video() {
+        return batch.run(
+            args.json,
+            |job, protected| {
+                Latent::check_writable(&job.out)?;
+                let clip = args::open_clip(&job.input, Some(model.image_channels()), protected)?;
+                protected.check(&job.out)?;
+                model.encoded_clip_shape(clip.shape())?;
+                Ok(clip)
+            },
+            || args.compute.load(options.clone(), |device| VideoEncoder::load(device, &model, load_options())),
+            |(device, encoder), clip, job| clips(device, encoder, &model, clip, job),
+        );
+    }
     batch.run(
         args.json,
         |job, protected| {
-            check_output(job, protected)?;
-            if job.input.is_dir() {
+            protected.check(&job.out)?;
+            Latent::check_writable(&job.out)?;
+            if job.input.is_dir() || is_pipe(&job.input) || has_extension(&job.input, &["y4m"]) {
                 return Err(
-                    format!("several inputs need a folder for --out, such as out/, not {}", job.out.display()).into()
+                    "a clip needs a video VAE; for several pictures, give a folder for --out, such as out/".into()
                 );
             }
             let image = Image::read_for(&job.input, &model)?;
@@ -76,11 +92,6 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     )
 }
 
-fn check_output(job: &Job, protected: &Protected) -> Result {
-    protected.check(&job.out)?;
-    Ok(Latent::check_writable(&job.out)?)
-}
-
 fn is_for_comfy(job: &Job) -> bool {
     has_extension(&job.out, &["latent"])
 }
@@ -90,6 +101,16 @@ fn tell_crop(given: [usize; 2], kept: [usize; 2]) {
     if kept != given {
         terminal::say(format_args!("cropped {}x{} to its middle {}x{}", given[1], given[0], kept[1], kept[0]));
     }
+}
+
+fn clips(device: &Device, encoder: &VideoEncoder, model: &Model, mut clip: ClipReader, job: &Job) -> Result<Summary> {
+    let (start, given) = (Instant::now(), clip.shape());
+    let (latent, report) =
+        encoder.encode(given, |index, frames| clip.read(index, frames), Bar::steps("encoding").follow())?;
+    let (elapsed, shape) = (start.elapsed(), latent.shape());
+    if is_for_comfy(job) { model.to_comfy(latent)? } else { latent }.write(&job.out)?;
+    tell_crop([given[3], given[4]], [shape[3], shape[4]].map(|side| side * model.spatial_factor()));
+    Ok(Summary { device: device.clone(), report, elapsed, shape: shape.into(), outputs: vec![job.out.clone()] })
 }
 
 fn stills(device: &Device, encoder: &Encoder, model: &Model, image: &Image, job: &Job) -> Result<Summary> {

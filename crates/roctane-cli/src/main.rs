@@ -43,9 +43,9 @@ struct Cli {
 enum Command {
     /// Decode the embedded latent with the embedded model; needs no GPU
     Demo(demo::Args),
-    /// Decode a latent to an image
+    /// Decode latents to images or clips
     Decode(decode::Args),
-    /// Encode an image to a latent
+    /// Encode images or clips to latents
     Encode(encode::Args),
     /// Say what a model or a latent is, and what a decode would need
     Inspect(inspect::Args),

@@ -1,9 +1,13 @@
 //! Any network that the command can run, for what needs only its shapes: `bench`, `tune` and `inspect`.
 
 use std::num::NonZeroUsize;
+use std::ops::{ControlFlow, Range};
 
 use roctane::{DType, Device, Tensor};
-use roctane_vae::{Decoder, Encoder, Image, Latent, LatentRange, Model, Options, Report};
+use roctane_vae::{
+    Decoder, Encoder, Image, Latent, LatentRange, Model, Options, Progress, Report, VideoDecoder, VideoEncoder,
+    VideoLatent,
+};
 
 use crate::Result;
 use crate::args::Size;
@@ -11,12 +15,19 @@ use crate::args::Size;
 /// As for a picture that is read. A larger batch is refused before its input is made.
 const MAX_PIXELS: usize = 1 << 28;
 
+/// As for a clip that is read.
+const MAX_FRAMES: usize = 100_000;
+
 /// What a run takes in, apart from its size.
 #[derive(clap::Args, Clone, Copy)]
 pub struct Extent {
     /// Images or clips in each run
     #[arg(long, default_value = "1")]
     pub batch: NonZeroUsize,
+
+    /// Frames of pixels in each clip, for a video VAE
+    #[arg(long, default_value = "1")]
+    pub frames: NonZeroUsize,
 }
 
 /// A network on the host.
@@ -29,19 +40,24 @@ pub enum Source {
 pub enum Network {
     Decoder(Decoder),
     Encoder(Encoder),
+    VideoDecoder(VideoDecoder),
+    VideoEncoder(VideoEncoder),
 }
 
 /// An input in host memory.
 pub enum Input {
     Latent(Latent),
     Image(Image),
+    VideoLatent(VideoLatent),
+    /// Its shape, and its values frame by frame.
+    Clip([usize; 5], Vec<f32>),
 }
 
 impl Source {
     /// The shape of its input, where the pictures that go in or come out have `size`.
     pub fn input_shape(&self, Size { width, height }: Size, extent: Extent) -> Result<Vec<usize>> {
         let (Self::Decoder(model) | Self::Encoder(model)) = self;
-        let (batch, factor) = (extent.batch.get(), model.spatial_factor());
+        let (batch, frames, factor) = (extent.batch.get(), extent.frames.get(), model.spatial_factor());
         if !width.is_multiple_of(factor) || !height.is_multiple_of(factor) {
             let problem =
                 format!("this model's images have sides that are multiples of {factor}, not {width}x{height}");
@@ -50,18 +66,39 @@ impl Source {
         if batch.saturating_mul(width).saturating_mul(height) > MAX_PIXELS {
             return Err(format!("{batch} images of {width}x{height} are past the limit of {MAX_PIXELS} pixels").into());
         }
-        Ok(match self {
+        if frames > 1 && !model.is_video() {
+            return Err(format!("--frames {frames} needs a video VAE; for several images, give --batch").into());
+        }
+        if batch.saturating_mul(frames) > MAX_FRAMES {
+            return Err(format!("{batch} times {frames} frames are past the limit of {MAX_FRAMES}").into());
+        }
+        let mut shape = match self {
             Self::Decoder(_) => vec![batch, model.latent_channels(), height / factor, width / factor],
-            Self::Encoder(_) => vec![batch, 3, height, width],
-        })
+            Self::Encoder(_) => vec![batch, model.image_channels(), height, width],
+        };
+        if model.is_video() {
+            let latent_frames = model.latent_frames(frames)?;
+            shape.insert(2, if matches!(self, Self::Decoder(_)) { latent_frames } else { frames });
+        }
+        Ok(shape)
     }
 
     pub fn load(&self, device: &Device, options: Options) -> roctane_vae::Result<Network> {
         match self {
+            Self::Decoder(model) if model.is_video() => {
+                VideoDecoder::load(device, model, options).map(Network::VideoDecoder)
+            }
+            Self::Encoder(model) if model.is_video() => {
+                VideoEncoder::load(device, model, options).map(Network::VideoEncoder)
+            }
             Self::Decoder(model) => Decoder::load(device, model, options).map(Network::Decoder),
             Self::Encoder(model) => Encoder::load(device, model, options).map(Network::Encoder),
         }
     }
+}
+
+fn go_on(_: Progress) -> ControlFlow<()> {
+    ControlFlow::Continue(())
 }
 
 impl Network {
@@ -69,18 +106,22 @@ impl Network {
         match self {
             Self::Decoder(decoder) => decoder.dtype(),
             Self::Encoder(encoder) => encoder.dtype(),
+            Self::VideoDecoder(decoder) => decoder.dtype(),
+            Self::VideoEncoder(encoder) => encoder.dtype(),
         }
     }
 
     /// The bound of evenly spread inputs: a latent has a variance of one, and pixels lie between -1 and 1.
     pub fn input_bound(&self) -> f32 {
-        if matches!(self, Self::Decoder(_)) { 3_f32.sqrt() } else { 1.0 }
+        if matches!(self, Self::Decoder(_) | Self::VideoDecoder(_)) { 3_f32.sqrt() } else { 1.0 }
     }
 
     pub fn plan(&self, shape: &[usize], budget: Option<usize>) -> Result<Report> {
         Ok(match self {
             Self::Decoder(decoder) => decoder.plan(shape.try_into()?, budget),
             Self::Encoder(encoder) => encoder.plan(shape.try_into()?, budget),
+            Self::VideoDecoder(decoder) => decoder.plan(shape.try_into()?, budget),
+            Self::VideoEncoder(encoder) => encoder.plan(shape.try_into()?, budget),
         }?)
     }
 
@@ -88,6 +129,8 @@ impl Network {
         let (_, report) = match self {
             Self::Decoder(decoder) => decoder.decode_tensor(input, LatentRange::Vae),
             Self::Encoder(encoder) => encoder.encode_tensor(input),
+            Self::VideoDecoder(decoder) => decoder.decode_tensor(input, LatentRange::Vae, go_on),
+            Self::VideoEncoder(encoder) => encoder.encode_tensor(input, go_on),
         }?;
         Ok(report)
     }
@@ -100,6 +143,8 @@ impl Network {
         Ok(match self {
             Self::Decoder(_) => Input::Latent(Latent::new(all, shape.try_into()?, LatentRange::Vae)?),
             Self::Encoder(_) => Input::Image(Image::new(all, shape.try_into()?)?),
+            Self::VideoDecoder(_) => Input::VideoLatent(VideoLatent::new(all, shape.try_into()?, LatentRange::Vae)?),
+            Self::VideoEncoder(_) => Input::Clip(shape.try_into()?, all),
         })
     }
 
@@ -108,6 +153,15 @@ impl Network {
         match (self, input) {
             (Self::Decoder(decoder), Input::Latent(latent)) => Ok(decoder.decode(latent)?.1),
             (Self::Encoder(encoder), Input::Image(image)) => Ok(encoder.encode(image)?.1),
+            (Self::VideoDecoder(decoder), Input::VideoLatent(latent)) => decoder.decode(latent, |_| Ok(()), go_on),
+            (Self::VideoEncoder(encoder), Input::Clip(shape @ [_, channels, length, height, width], values)) => {
+                let source = |clip: usize, frames: Range<usize>| {
+                    let [start, end] =
+                        [frames.start, frames.end].map(|frame| (clip * length + frame) * channels * height * width);
+                    Image::new(values[start..end].to_vec(), [frames.len(), *channels, *height, *width])
+                };
+                Ok(encoder.encode(*shape, source, go_on)?.1)
+            }
             _ => unreachable!("a network makes its own input"),
         }
     }

@@ -93,6 +93,7 @@ pub fn run(job: Job, args: Args, options: DeviceOptions, as_json: bool) -> Resul
             "device": device.selector().to_string(),
             "chip": device.chip().name(),
             "batch": args.extent.batch,
+            "frames": args.extent.frames,
             "runs": args.runs,
             "load_seconds": load,
             "sizes": rows,

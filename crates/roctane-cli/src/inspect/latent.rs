@@ -69,6 +69,11 @@ pub fn describe(latent: &VideoLatent, facts: &mut Facts) -> Result {
 
 /// Fails as `decode` would if `model` cannot take the latent. Returns the shape that its decoder is given.
 pub fn check(path: &Path, range: LatentRange, model: &Model, facts: &mut Facts) -> Result<Vec<usize>> {
+    if model.is_video() {
+        let latent = VideoLatent::read(path, range)?;
+        facts.shape("decoded_shape", &model.decoded_clip_shape(&latent)?)?;
+        return Ok(latent.shape().into());
+    }
     let shape @ [batch, _, height, width] = model.decoded_shape(&model.read_latent(path, range)?)?;
     facts.shape("decoded_shape", &shape)?;
     Ok(vec![batch, model.latent_channels(), height / model.spatial_factor(), width / model.spatial_factor()])

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use roctane_vae::{Image, Latent, LatentRange, Model};
+use roctane_vae::{Image, Latent, LatentRange, Model, VideoLatent};
 
 use super::Facts;
 use crate::decode::Range;
@@ -13,9 +13,13 @@ use crate::{Result, args};
 pub fn describe(path: &Path, range: &Range, facts: &mut Facts) -> Result<Source> {
     let model = range.apply(args::open_model(path)?)?;
     facts.plain("kind", "VAE")?;
-    facts.plain("family", if model.is_tiny() { "tiny autoencoder" } else { "AutoencoderKL" })?;
+    facts.plain("family", model.family())?;
     facts.plain("latent_channels", model.latent_channels())?;
     facts.plain("spatial_factor", model.spatial_factor())?;
+    if model.is_video() {
+        facts.plain("temporal_factor", model.temporal_factor())?;
+    }
+    facts.plain("image_channels", model.image_channels())?;
     let decoder = try_decode(&model, LatentRange::Vae);
     verdict(facts, "decoder", &decoder, "yes")?;
     verdict(facts, "encoder", &try_encode(&model), "yes")?;
@@ -42,10 +46,19 @@ fn verdict(facts: &mut Facts, key: &str, outcome: &Result, text: &str) -> Result
 /// Makes the checks of a decode, on a small latent.
 fn try_decode(model: &Model, range: LatentRange) -> Result {
     let channels = model.latent_channels();
+    if model.is_video() {
+        // Not every family takes a still, but each takes a clip of under a second.
+        let frames = (1..24).find_map(|frames| model.latent_frames(frames).ok()).unwrap_or(1);
+        let latent = VideoLatent::new(vec![0.0; 4 * channels * frames], [1, channels, frames, 2, 2], range)?;
+        return Ok(model.decoded_clip_shape(&latent).map(drop)?);
+    }
     Ok(model.decoded_shape(&Latent::new(vec![0.0; 4 * channels], [1, channels, 2, 2], range)?).map(drop)?)
 }
 
 fn try_encode(model: &Model) -> Result {
-    let side = model.spatial_factor();
-    Ok(model.encoded_shape(&Image::new(vec![0.0; 3 * side * side], [1, 3, side, side])?).map(drop)?)
+    let (channels, side) = (model.image_channels(), model.spatial_factor());
+    if model.is_video() {
+        return Ok(model.encoded_clip_shape([1, channels, 1, side, side]).map(drop)?);
+    }
+    Ok(model.encoded_shape(&Image::new(vec![0.0; channels * side * side], [1, channels, side, side])?).map(drop)?)
 }
