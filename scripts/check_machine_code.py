@@ -16,9 +16,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from machine_code.chips import CHIPS, DTYPES, Chip
+from machine_code.chips import CHIPS, DTYPES, FMA, Chip
 from machine_code.faults import MATRIX_KERNELS, faults
-from machine_code.floors import check_floors
+from machine_code.floors import BF16, check_floors
 from machine_code.hiprtc import compile_file
 from machine_code.objects import Kernel, kernels_in
 from machine_code.tools import ROOT, rocm, run
@@ -65,7 +65,9 @@ def check(arch: str, arguments: argparse.Namespace) -> tuple[list[str], list[str
         for line, losses in check_floors(arch, chip, kernels, complete=not arguments.only):
             report.append(line)
             found += losses
-    absent = set() if arguments.only else set(MATRIX_KERNELS) - {kernel.name for kernel in kernels}
+    # Only a matrix unit has small weights widened for it.
+    wanted = set(MATRIX_KERNELS) - (set() if chip and chip.multiplies[BF16] != FMA else {"widened"})
+    absent = set() if arguments.only else wanted - {kernel.name for kernel in kernels}
     found += [f"{arch}: there is no kernel named {name}" for name in sorted(absent)]
     done = "compiled and checked" if chip else "compiled"
     return [*report, f"{arch}: {done} {len(kernels)} kernels in {time.monotonic() - start:.0f} s"], found

@@ -43,6 +43,8 @@ pub static HEADERS: &[Source] = &[
     source!("fragments.h"),
     source!("panel.h"),
     source!("ending.h"),
+    source!("blocks.h"),
+    source!("fp8.h"),
     source!("heads.h"),
     source!("numbers.h"),
     source!("walk.h"),
@@ -58,7 +60,7 @@ pub static PRELUDE: Source = source!("prelude.h");
 
 /// Attention with an online softmax.
 pub static ATTENTION: Source = source!("attention.hip");
-/// Matrices stored as blocks: their products with a few rows, and their expansion.
+/// Small weights: their products with a few rows, and their expansion.
 pub static BLOCKS: Source = source!("blocks.hip");
 /// Dense 3x3 convolution, with or without a folded upsample.
 pub static CONV: Source = source!("conv.hip");
@@ -74,6 +76,8 @@ pub static ENDING: Source = source!("ending.hip");
 pub static HEADS: Source = source!("heads.hip");
 /// Pointwise arithmetic.
 pub static ELEMENTWISE: Source = source!("elementwise.hip");
+/// Rounding of rows to fp8.
+pub static FP8: Source = source!("fp8.hip");
 /// The loops of generated kernels.
 pub static FUSED: Source = source!("fused.hip");
 /// General convolution.
@@ -112,3 +116,5 @@ pub static TOKEN: Source = source!("token.hip");
 pub static TRANSFORMER: Source = source!("transformer.hip");
 /// The plain form of a packed filter.
 pub static UNPACK: Source = source!("unpack.hip");
+/// Products with small weights, on a matrix unit.
+pub static WIDENED: Source = source!("widened.hip");

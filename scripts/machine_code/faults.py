@@ -7,7 +7,7 @@ from .chips import LDS_LIMIT, Chip
 from .loops import Flow
 from .objects import Code, Kernel
 
-MATRIX_KERNELS = ("conv", "gemm", "attention", "dense", "heads")
+MATRIX_KERNELS = ("conv", "gemm", "attention", "dense", "heads", "widened")
 SCATTERED = 2  # in panel.h
 # A main loop may also read a few scalars, such as a norm's scale, so the rule is a share of its bytes.
 WIDE_SHARE = 0.75

@@ -48,6 +48,7 @@ pub const HIPBLAS_COMPUTE_32F: hipblasComputeType_t = 2;
 pub const HIP_R_32F: hipDataType = 0;
 pub const HIP_R_16F: hipDataType = 2;
 pub const HIP_R_16BF: hipDataType = 14;
+pub const HIP_R_8F_E4M3: hipDataType = 28;
 
 pub const HIPBLASLT_EPILOGUE_DEFAULT: hipblasLtEpilogue_t = 1;
 pub const HIPBLASLT_EPILOGUE_RELU: hipblasLtEpilogue_t = 2;
@@ -62,5 +63,7 @@ pub const HIPBLASLT_MATMUL_DESC_TRANSB: hipblasLtMatmulDescAttributes_t = 1;
 pub const HIPBLASLT_MATMUL_DESC_EPILOGUE: hipblasLtMatmulDescAttributes_t = 2;
 pub const HIPBLASLT_MATMUL_DESC_BIAS_POINTER: hipblasLtMatmulDescAttributes_t = 3;
 pub const HIPBLASLT_MATMUL_DESC_BIAS_DATA_TYPE: hipblasLtMatmulDescAttributes_t = 4;
+pub const HIPBLASLT_MATMUL_DESC_A_SCALE_POINTER: hipblasLtMatmulDescAttributes_t = 5;
+pub const HIPBLASLT_MATMUL_DESC_B_SCALE_POINTER: hipblasLtMatmulDescAttributes_t = 6;
 
 pub const HIPBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: hipblasLtMatmulPreferenceAttributes_t = 1;

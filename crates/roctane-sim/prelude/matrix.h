@@ -6,6 +6,7 @@
 //   RDNA4         k = 8(e / 4) + 4g + e % 4         i = 8g + e
 //   CDNA, K = 16  k = 4g + e                        i = 4g + e
 //   CDNA, K = 8   k = 2g + e                        i = 4g + e
+//   fp8           k = 8g + e                        i as for the chip's other types
 //
 // A and B map (g, e) to k alike, so the product is a sum over (g, e). Only RDNA3's rounding depends on the order of k.
 
@@ -148,8 +149,35 @@ static Verdict multiply(Group* group) {
   return DONE;
 }
 
-template <bool bf16, class Operand, class Sums>
-SIM_INLINE Sums matrix(const Operand& a, const Operand& b, const Sums& c, u32 line) {
+// The standard E4M3 has a bias of 7 and a NaN of each sign. CDNA3's, FNUZ, has a bias of 8 and its NaN in the place of -0
+// (rocm.docs.amd.com/projects/HIP/en/docs-6.2.0/reference/fp8_numbers.html).
+SIM_INLINE float e4m3_value(unsigned char code) {
+#ifdef SIM_HAS_FNUZ
+  const float step = code == 0x80 ? __builtin_nanf("") : 0x1p-10f;
+#else
+  const float step = (code & 0x7f) == 0x7f ? __builtin_nanf("") : 0x1p-9f;
+#endif
+  const int exponent = code >> 3 & 15, steps = exponent ? (8 + code % 8) << (exponent - 1) : code % 8;
+  return (code & 0x80 ? -step : step) * steps;
+}
+
+template <int lanes>
+static Verdict multiply_fp8(Group* group) {
+  if (group->live != ~0ull >> (64 - lanes)) return PARTIAL_WAVE;
+  float a[lanes / 2][16], b[lanes / 2][16];
+  for (int i = 0; i < lanes * 8; i++) {
+    const int k = i / 128 * 8 + i % 8, r = i / 8 % 16;
+    a[k][r ^ group->foreign_layout] = e4m3_value(reinterpret_cast<const unsigned char*>(group->a)[i]);
+    b[k][r] = e4m3_value(reinterpret_cast<const unsigned char*>(group->b)[i]);
+  }
+  for (int r = 0; r < 16; r++)
+    for (int k = 0; k < lanes / 2; k++)
+      for (int i = 0; i < 16; i++) group->d[r * 16 + i] += a[k][i] * b[k][r];
+  return DONE;
+}
+
+template <class Operand, class Sums>
+SIM_INLINE Sums offer(const Operand& a, const Operand& b, const Sums& c, u32 line, WaveOp op) {
   constexpr int each = sizeof(Sums) / 4, lanes = 256 / each;
   Lane* me = lane();
   Group* group = me->group;
@@ -158,8 +186,13 @@ SIM_INLINE Sums matrix(const Operand& a, const Operand& b, const Sums& c, u32 li
   reinterpret_cast<Operand*>(group->b)[index] = b;
   Sums* sums = reinterpret_cast<Sums*>(group->d) + index % 16 * (16 / each) + index / 16;
   *sums = c;
-  meet(me, MATRIX, line, multiply<bf16, lanes, sizeof(Operand) / 4>);
+  meet(me, MATRIX, line, op);
   return *sums;
+}
+
+template <bool bf16, class Operand, class Sums>
+SIM_INLINE Sums matrix(const Operand& a, const Operand& b, const Sums& c, u32 line) {
+  return offer(a, b, c, line, multiply<bf16, 1024 / sizeof(Sums), sizeof(Operand) / 4>);
 }
 
 }  // namespace __sim
@@ -187,12 +220,24 @@ SIM_WMMA(wmma_f32_16x16x16_bf16_w32, short, 16, true)
 #ifdef SIM_HAS_WMMA_RDNA4
 SIM_WMMA(wmma_f32_16x16x16_f16_w32_gfx12, _Float16, 8, false)
 SIM_WMMA(wmma_f32_16x16x16_bf16_w32_gfx12, short, 8, true)
+template <int lanes = 32>
+SIM_INLINE __sim::Vector<float, 8> __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(
+    const __sim::Vector<int, 2>& a, const __sim::Vector<int, 2>& b, const __sim::Vector<float, 8>& c, SIM_LINE) {
+  return __sim::offer(a, b, c, line, __sim::multiply_fp8<lanes>);
+}
 #endif
 #ifdef SIM_HAS_MFMA
 SIM_MFMA(mfma_f32_16x16x16f16, _Float16, 4, false)
 #endif
 #ifdef SIM_HAS_MFMA_BF16_K16
 SIM_MFMA(mfma_f32_16x16x16bf16_1k, short, 4, true)
+#endif
+#ifdef SIM_HAS_MFMA_FP8
+template <int lanes = 64>
+SIM_INLINE __sim::Vector<float, 4> __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(
+    long long a, long long b, const __sim::Vector<float, 4>& c, decltype(nullptr), decltype(nullptr), decltype(nullptr), SIM_LINE) {
+  return __sim::offer(a, b, c, line, __sim::multiply_fp8<lanes>);
+}
 #endif
 #ifdef SIM_HAS_MFMA_BF16_K8
 SIM_MFMA(mfma_f32_16x16x8bf16, short, 2, true)

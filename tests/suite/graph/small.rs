@@ -176,7 +176,9 @@ fn an_fp8_weight_stays_one_byte_and_gives_the_values_of_its_widening(#[case] sto
     let expected = readers.map(|reader| host(graph, &reader(&wide).unwrap()).unwrap());
     let (held, small) = (graph.device().memory().weights, cast(graph, &codes, dtype).unwrap());
     for (at, (reader, expected)) in readers.iter().zip(expected).enumerate() {
-        assert_eq!(host(graph, &reader(&small).unwrap()).unwrap(), expected, "reader {at}");
+        // The first two multiply by the codes, in a kernel that sums in another order. A rare last bit then differs.
+        let error = relative_error(&host(graph, &reader(&small).unwrap()).unwrap(), &expected);
+        assert!(error <= if at < 2 { 1e-3 } else { 0.0 }, "reader {at}: {error}");
     }
     assert!(small.is_fp8());
     assert_eq!(graph.device().memory().weights, held);

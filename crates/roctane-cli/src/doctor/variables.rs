@@ -20,6 +20,7 @@ const KNOWN: &[(&str, bool, &str)] = &[
     ("ROCTANE_ONE_STREAM", false, "at 1, makes copies take turns with kernels, so that an idle Radeon rests"),
     ("ROCTANE_CONV", false, "chooses the convolution algorithm"),
     ("ROCTANE_MATMUL", false, "chooses what runs matrix products"),
+    ("ROCTANE_FP8_ACTIVATIONS", false, "at 1, rounds the rows of products with fp8 weights to fp8 too"),
     ("ROCTANE_FUSION", false, "turns the fusion of Candle's and Burn's ops on or off"),
     ("ROCTANE_TUNING", false, "holds the results of tuning"),
     ("ROCTANE_CACHE_DIR", false, "holds the compiled kernels"),

@@ -62,6 +62,7 @@ fn element(dtype: hipDataType) -> Outcome<Element> {
         HIP_R_32F => Ok(Element::F32),
         HIP_R_16F => Ok(Element::F16),
         HIP_R_16BF => Ok(Element::BF16),
+        HIP_R_8F_E4M3 => Ok(Element::E4M3),
         _ => misuse(INVALID, format!("the type {dtype} is not simulated")),
     }
 }
@@ -164,6 +165,8 @@ pub unsafe extern "C" fn hipblasLtMatmulDescSetAttribute(
                 other => return misuse(INVALID, format!("the epilogue {other} is not simulated")),
             },
             HIPBLASLT_MATMUL_DESC_BIAS_POINTER => product.bias = read(value, bytes)?,
+            HIPBLASLT_MATMUL_DESC_A_SCALE_POINTER => product.scales[0] = read(value, bytes)?,
+            HIPBLASLT_MATMUL_DESC_B_SCALE_POINTER => product.scales[1] = read(value, bytes)?,
             HIPBLASLT_MATMUL_DESC_BIAS_DATA_TYPE => product.bias_element = Some(element(read(value, bytes)?)?),
             _ => return misuse(INVALID, format!("the attribute {attribute} is not simulated")),
         }
@@ -217,7 +220,14 @@ impl Problem {
         let depth_last = |array: Array, is_so: bool| if is_so { array } else { array.permuted([0, 1, 3, 2]) };
         let (a, b, result) = (depth_last(a?, product.transposed[0]), depth_last(b?, !product.transposed[1]), d?);
         let ([batch, _, n, m], k) = (result.shape, a.shape[3]);
-        let same_type = [a.element, b.element, product.bias_element.unwrap_or(a.element)] == [result.element; 3];
+        let is_scaled = product.scales != [0; 2];
+        if is_scaled && (product.scales.contains(&0) || product.transposed != [true, false]) {
+            return misuse(INVALID, "only fp8 with both scales, and with the first factor transposed, is simulated");
+        }
+        let factors = if is_scaled { Element::E4M3 } else { result.element };
+        let same_type = [a.element, b.element] == [factors; 2]
+            && product.bias_element.is_none_or(|bias| bias == result.element)
+            && result.element != Element::E4M3;
         if c? != result || !same_type || (a.shape, b.shape) != ([batch, 1, m, k], [batch, 1, n, k]) {
             return misuse(INVALID, "the layouts do not make a product of one type");
         }
@@ -264,12 +274,15 @@ pub unsafe extern "C" fn hipblasLtMatmul(
         let ([_, _, n, m], k, [a, b, c, d]) = (result.shape, left.shape[3], [a, b, c, d].map(<*const c_void>::addr));
         let line = Array { shape: [1, 1, 1, m], ..result };
         let if_read = |is_read: bool, start: usize, array: Array| start..start + usize::from(is_read) * array.bytes();
+        let one = Array { element: Element::F32, shape: [1; 4], strides: [1; 4] };
         let operands = &[
             ("result", d..d + result.bytes()),
             ("first matrix", a..a + left.bytes()),
             ("second matrix", b..b + right.bytes()),
             ("addend", if_read(beta != 0.0 && c != d, c, result)),
             ("bias", if_read(has(HIPBLASLT_EPILOGUE_BIAS), product.bias, line)),
+            ("first scale", if_read(product.scales[0] != 0, product.scales[0], one)),
+            ("second scale", if_read(product.scales[1] != 0, product.scales[1], one)),
             ("workspace", scratch.addr()..scratch.addr() + scratch_bytes),
         ];
         let job = Job { kernel: "hipblaslt_matmul", device, stream: state.stream(stream)?, operands };
@@ -278,6 +291,7 @@ pub unsafe extern "C" fn hipblasLtMatmul(
             let (left, right) = (precision(left.read(a)), right.read(b));
             let addend = (beta != 0.0).then(|| result.read(c));
             let bias = has(HIPBLASLT_EPILOGUE_BIAS).then(|| line.read(product.bias));
+            let alpha = product.scales.iter().filter(|&&at| at != 0).fold(alpha, |alpha, &at| alpha * one.read(at)[0]);
             result.write(d, |index| {
                 let x = alpha * dot(&left[(index / m / n * m + index % m) * k..][..k], &right[index / m * k..][..k])
                     + addend.as_ref().map_or(0.0, |addend| beta * addend[index])

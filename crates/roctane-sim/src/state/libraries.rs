@@ -13,6 +13,8 @@ pub(crate) enum Element {
     F32,
     F16,
     BF16,
+    /// The standard's, which only factors have.
+    E4M3,
 }
 
 /// Four axes of elements, with no address yet.
@@ -38,6 +40,8 @@ pub(crate) struct LtProduct {
     pub epilogue: c_int,
     pub bias: usize,
     pub bias_element: Option<Element>,
+    /// The address of each factor's scale.
+    pub scales: [usize; 2],
 }
 
 /// An address and a length, once they have been set.
@@ -96,7 +100,11 @@ impl State {
 
 impl Array {
     fn element_bytes(&self) -> usize {
-        if self.element == Element::F32 { 4 } else { 2 }
+        match self.element {
+            Element::F32 => 4,
+            Element::F16 | Element::BF16 => 2,
+            Element::E4M3 => 1,
+        }
     }
 
     /// From the first element to the end of the last.
@@ -129,6 +137,7 @@ impl Array {
                 Element::F32 => *with_exposed_provenance(address),
                 Element::F16 => (*with_exposed_provenance::<f16>(address)).to_f32(),
                 Element::BF16 => (*with_exposed_provenance::<bf16>(address)).to_f32(),
+                Element::E4M3 => e4m3_value(*with_exposed_provenance(address)),
             });
         });
         values
@@ -146,10 +155,17 @@ impl Array {
                 Element::F32 => *with_exposed_provenance_mut(address) = value(index),
                 Element::F16 => *with_exposed_provenance_mut(address) = f16::from_f32(value(index)),
                 Element::BF16 => *with_exposed_provenance_mut(address) = bf16::from_f32(value(index)),
+                Element::E4M3 => unreachable!("no result has this type"),
             }
             index += 1;
         });
     }
+}
+
+fn e4m3_value(code: u8) -> f32 {
+    let (exponent, fraction) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
+    let magnitude = (f32::from(exponent > 0) + fraction) * 2f32.powi(exponent.max(1) - 7);
+    if code & 0x7f == 0x7f { f32::NAN } else { magnitude.copysign(f32::from(code as i8)) }
 }
 
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {

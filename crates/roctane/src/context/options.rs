@@ -33,6 +33,7 @@ pub struct DeviceOptions {
     pub(crate) one_stream: Option<bool>,
     pub(crate) conv_policy: Option<ConvPolicy>,
     pub(crate) matmul_policy: Option<MatmulPolicy>,
+    pub(crate) fp8_activations: Option<bool>,
     pub(crate) fusion: Option<bool>,
     pub(crate) tuning_file: Option<PathBuf>,
     pub(crate) cache_dir: Option<PathBuf>,
@@ -134,6 +135,12 @@ impl DeviceOptions {
         Self { matmul_policy: Some(policy), ..self }
     }
 
+    /// Whether products with E4M3 weights round their rows to fp8 too, on chips that multiply that faster. Otherwise
+    /// `ROCTANE_FP8_ACTIVATIONS`, or they do not. Each such product is then off by about 2.7%.
+    pub fn fp8_activations(self, rounds: bool) -> Self {
+        Self { fp8_activations: Some(rounds), ..self }
+    }
+
     /// Whether the ops of Candle and Burn wait and fuse, or each runs at once. Otherwise `ROCTANE_FUSION`, or they fuse.
     pub fn fusion(self, fuses: bool) -> Self {
         Self { fusion: Some(fuses), ..self }
@@ -190,6 +197,9 @@ impl DeviceOptions {
         }
         if self.matmul_policy.is_none() {
             self.matmul_policy = parse("ROCTANE_MATMUL", variable)?;
+        }
+        if self.fp8_activations.is_none() {
+            self.fp8_activations = parse::<Switch>("ROCTANE_FP8_ACTIVATIONS", variable)?.map(|switch| switch.0);
         }
         if self.fusion.is_none() {
             self.fusion = parse::<Switch>("ROCTANE_FUSION", variable)?.map(|switch| switch.0);
@@ -256,6 +266,7 @@ mod tests {
             ("ROCTANE_MATMUL", " Vendor"),
             ("ROCTANE_TUNING", "winners.json"),
             ("ROCTANE_ONE_STREAM", "1"),
+            ("ROCTANE_FP8_ACTIVATIONS", "on"),
         ];
         let options = DeviceOptions::new().resolve(variables(&set)).unwrap();
         assert_eq!(options.selector, Some(Selector::Rocm(2)));
@@ -266,7 +277,7 @@ mod tests {
         assert_eq!(options.conv_policy, Some(crate::ConvAlgorithm::Im2col.into()));
         assert_eq!(options.matmul_policy, Some(MatmulPolicy::Vendor));
         assert_eq!(options.tuning_file, Some("winners.json".into()));
-        assert_eq!(options.one_stream, Some(true));
+        assert_eq!((options.one_stream, options.fp8_activations), (Some(true), Some(true)));
     }
 
     #[test]

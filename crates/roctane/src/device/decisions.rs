@@ -15,6 +15,7 @@ impl Device {
         decisions.extend(context.transfers.decisions.iter().cloned());
         decisions.push(context.convolutions.decision());
         decisions.push(context.products.decision());
+        decisions.push(context.products.fp8_rows.decision(&context.chip));
         decisions.push(context.kernels.decision());
         decisions
     }

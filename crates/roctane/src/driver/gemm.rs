@@ -66,7 +66,10 @@ pub(crate) enum LibraryActivation {
 /// The libraries are column-major, so each is asked for the transpose: `right` is its first factor, and `left` its second.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Gemm {
+    /// That of the output and the epilogue's terms.
     pub dtype: DType,
+    /// The same, or the standard E4M3, whose product is scaled.
+    pub factors: DType,
     pub batches: c_int,
     pub rows: c_int,
     pub depth: c_int,
@@ -99,6 +102,8 @@ pub(crate) struct GemmAlgorithm {
 pub(crate) struct Terms {
     pub bias: u64,
     pub residual: u64,
+    /// The f32 scale of the left factor, and 16 bytes on that of the right.
+    pub scale: u64,
 }
 
 /// One of [`Blas`]. In its operands, the input is the left matrix and the weights are the right one.
@@ -106,7 +111,7 @@ pub(crate) trait GemmLibrary: Library {
     /// The library's first choice, if it has any. It times nothing.
     unsafe fn algorithm(&self, gemm: &Gemm) -> Status<Option<GemmAlgorithm>> {
         let any = GemmAlgorithm { workspace: gemm.most_workspace(), ..GemmAlgorithm::default() };
-        Ok((gemm.epilogue == Epilogue::default()).then_some(any))
+        Ok((gemm.epilogue == Epilogue::default() && gemm.factors == gemm.dtype).then_some(any))
     }
 
     unsafe fn multiply(&self, gemm: &Gemm, algorithm: &GemmAlgorithm, operands: &Operands, terms: Terms) -> Status;

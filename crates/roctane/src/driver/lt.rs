@@ -27,6 +27,7 @@ pub(super) struct Dialect {
     pub epilogue: c_int,
     pub bias: c_int,
     pub bias_type: c_int,
+    pub scales: [c_int; 2],
     pub most_workspace: c_int,
     /// Further limits on the algorithms, each with its value.
     pub limits: &'static [(c_int, u32)],
@@ -74,13 +75,14 @@ impl Lt {
         Ok(Self { table, handle, identity: String::new(), may_destroy, dialect, stream })
     }
 
-    fn describe(&self, gemm: &Gemm, bias: u64) -> Status<Descriptors<'_>> {
+    fn describe(&self, gemm: &Gemm, Terms { bias, scale, .. }: Terms) -> Status<Descriptors<'_>> {
         let (dialect, epilogue) = (self.dialect, gemm.epilogue);
-        let dtype = match gemm.dtype {
+        let [dtype, factors] = [gemm.dtype, gemm.factors].map(|dtype| match dtype {
             DType::F16 => HIP_R_16F,
             DType::BF16 => HIP_R_16BF,
+            DType::F8E4M3 => HIP_R_8F_E4M3,
             _ => HIP_R_32F,
-        };
+        });
         let activation = epilogue.activation.map_or(0, |activation| match activation {
             LibraryActivation::Relu => HIPBLASLT_EPILOGUE_RELU,
             LibraryActivation::GeluTanh => HIPBLASLT_EPILOGUE_GELU,
@@ -95,7 +97,7 @@ impl Lt {
         ];
         // SAFETY: each object is live from its creation to its drop, and each value has its attribute's type.
         unsafe {
-            let layout = |matrix: Matrix, rows: c_int, columns: c_int| {
+            let layout = |dtype, matrix: Matrix, rows: c_int, columns: c_int| {
                 let (length, lines) = if matrix.transposed { (rows, columns) } else { (columns, rows) };
                 let (length, lines, pitch) = (length as u64, lines as u64, matrix.pitch.into());
                 let layout = Owned::new(
@@ -116,11 +118,15 @@ impl Lt {
             for (attribute, code) in codes.into_iter().flatten() {
                 lt!(self, hipblasLtMatmulDescSetAttribute(product.raw, attribute, pointer_to(&code), 4))?;
             }
-            if epilogue.bias {
-                lt!(self, hipblasLtMatmulDescSetAttribute(product.raw, dialect.bias, pointer_to(&bias), 8))?;
+            let scales = (factors != dtype).then_some([(dialect.scales[0], scale + 16), (dialect.scales[1], scale)]);
+            for (attribute, address) in
+                scales.into_iter().flatten().chain(epilogue.bias.then_some((dialect.bias, bias)))
+            {
+                lt!(self, hipblasLtMatmulDescSetAttribute(product.raw, attribute, pointer_to(&address), 8))?;
             }
             let &Gemm { rows, depth, columns, right, left, output, .. } = gemm;
-            Ok((product, [layout(right, depth, columns)?, layout(left, rows, depth)?, layout(output, rows, columns)?]))
+            let [right, left] = [layout(factors, right, depth, columns)?, layout(factors, left, rows, depth)?];
+            Ok((product, [right, left, layout(dtype, output, rows, columns)?]))
         }
     }
 }
@@ -141,10 +147,10 @@ impl Library for Lt {
 impl GemmLibrary for Lt {
     #[rustfmt::skip]
     unsafe fn algorithm(&self, gemm: &Gemm) -> Status<Option<GemmAlgorithm>> {
-        /// An address that is never read, with the least alignment that a real bias has.
-        const SOME_BIAS: u64 = 16;
+        /// Addresses that are never read, with the least alignment that real ones have.
+        const SOME_TERMS: Terms = Terms { bias: 16, residual: 16, scale: 16 };
         let (dialect, most) = (self.dialect, gemm.most_workspace());
-        let (product, [right, left, output]) = self.describe(gemm, SOME_BIAS)?;
+        let (product, [right, left, output]) = self.describe(gemm, SOME_TERMS)?;
         let (mut offer, mut count) = ([0u64; 12], 0);
         // SAFETY: the trait's contract. Each value has its attribute's type, and `offer` holds either vendor's struct.
         let status = unsafe {
@@ -172,7 +178,7 @@ impl GemmLibrary for Lt {
 
     #[rustfmt::skip]
     unsafe fn multiply(&self, gemm: &Gemm, algorithm: &GemmAlgorithm, operands: &Operands, terms: Terms) -> Status {
-        let (product, [right, left, output]) = self.describe(gemm, terms.bias)?;
+        let (product, [right, left, output]) = self.describe(gemm, terms)?;
         let [input, weights, result, workspace] = operands.pointers();
         let (beta, addend) = match gemm.epilogue.residual {
             true => (1f32, with_exposed_provenance(terms.residual as usize)),

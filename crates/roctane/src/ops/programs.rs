@@ -5,11 +5,12 @@ use roctane_kernels::Source;
 use super::general::functions::Activation;
 use super::launch::{Class, FLOATS, dtype_code};
 use super::matrix::dense::Variant;
-use super::matrix::matvec::RUN;
 use super::matrix::panels::{DenseTiles, HeadTiles};
-use super::matrix::quantized::BlockFormat;
+use super::matrix::quantized::format::Format;
+use super::matrix::quantized::fp8::Fp8Unit;
+use super::matrix::quantized::widened::WidenedTiles;
 use super::matrix::tiles::{TILE_COLUMNS, Tiles};
-use super::matrix::unit::MatrixUnit;
+use super::matrix::unit::{MatrixPath, MatrixUnit};
 use crate::compile::Program;
 use crate::{Chip, DType};
 
@@ -108,8 +109,7 @@ fn general_programs(chip: &Chip) -> Vec<Program> {
     use roctane_kernels::{CAST, COPY, GENERATE, INDEX, MATMUL, REDUCE, RESAMPLE, SORT, SUM};
     let mut all = vec![conversion(chip), elementwise(chip, Class::Single, false)];
     all.extend([&CAST, &COPY, &SORT, &SUM].map(|source| untyped(source, chip)));
-    all.extend(FLOATS.map(|dtype| blocks(chip, dtype, None)));
-    all.extend(BlockFormat::ALL.iter().map(|&format| blocks(chip, DType::F32, Some(format))));
+    all.extend(Format::small().chain(FLOATS.map(Format::Plain)).map(|format| blocks(chip, format)));
     all.extend([Class::Single, Class::Double].map(|class| general(&roctane_kernels::ROTARY, chip, class)));
     all.extend(FLOATS.into_iter().chain([DType::F64]).map(|dtype| rows(chip, dtype)));
     all.extend(FLOATS.map(|dtype| transformer(chip, dtype)));
@@ -142,12 +142,10 @@ pub(crate) fn staging(chip: &Chip, dtype: DType) -> Program {
     typed(&roctane_kernels::STAGING, chip, dtype)
 }
 
-/// With no format, a line is plain elements of the rows' type.
-pub(crate) fn blocks(chip: &Chip, rows: DType, format: Option<BlockFormat>) -> Program {
-    let plain = (0, RUN, RUN * rows.size());
-    let (code, values, bytes) = format.map_or(plain, |format| (format as i64, format.values(), format.bytes()));
-    let mut program = typed(&roctane_kernels::BLOCKS, chip, rows);
-    program.defines.extend([("FORMAT", code), ("BLOCK_VALUES", values as i64), ("BLOCK_BYTES", bytes as i64)]);
+pub(crate) fn blocks(chip: &Chip, format: Format) -> Program {
+    let mut program =
+        typed(&roctane_kernels::BLOCKS, chip, if let Format::Plain(dtype) = format { dtype } else { DType::F32 });
+    program.defines.extend(format.defines());
     program
 }
 
@@ -224,6 +222,36 @@ impl Target<'_> {
         (self.program(&roctane_kernels::DENSE, &defines.map(|(name, value)| (name, value as i64))), tiles)
     }
 
+    /// With a plain format, both operands are fp8.
+    pub fn widened(self, format: Format, tiles: WidenedTiles) -> Program {
+        let defines = [
+            ("ROW_TILES", tiles.tiles[0]),
+            ("LINE_TILES", tiles.tiles[1]),
+            ("WAVES_ACROSS", tiles.waves[0]),
+            ("WAVES_DEEP", tiles.waves[1]),
+            ("STAGES", tiles.stages),
+            ("RESIDENT", tiles.resident),
+            ("ROWS_IN_FP8", matches!(format, Format::Plain(_)).into()),
+        ];
+        let mut program = self.program(&roctane_kernels::WIDENED, &format.defines());
+        program.defines.extend(defines.map(|(name, value)| (name, value as i64)));
+        program
+    }
+
+    pub fn fp8(self) -> Program {
+        self.program(&roctane_kernels::FP8, &[])
+    }
+
+    fn small_weights(self) -> Vec<Program> {
+        if self.unit.path() == MatrixPath::Fma {
+            return Vec::new();
+        }
+        let large = WidenedTiles::large(self.unit);
+        let both = |format| [large, WidenedTiles::THIN].map(|tiles| self.widened(format, tiles));
+        let fp8_rows = Fp8Unit::of(self.chip).map(|_| [self.fp8(), self.widened(Format::Plain(self.dtype), large)]);
+        Format::small().map(both).chain(fp8_rows).flatten().collect()
+    }
+
     pub fn heads(self, width: usize, biased: bool) -> (Program, HeadTiles) {
         let tiles = HeadTiles::of(self, width, biased);
         let defines = [
@@ -265,6 +293,7 @@ pub(crate) fn programs(chip: &Chip) -> Vec<Program> {
         let target = Target { chip, dtype, unit: MatrixUnit::of(chip, dtype) };
         let mut variants = vec![norm(chip, dtype), staging(chip, dtype), target.pack(), target.unpack()];
         variants.extend([ending(chip, dtype), pixels(chip, dtype)]);
+        variants.extend(target.small_weights());
         variants.extend(Variant::ALL.map(|variant| target.dense(variant).0));
         variants.push(token(chip, dtype));
         for width in HeadTiles::WIDTHS {

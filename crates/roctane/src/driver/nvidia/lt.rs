@@ -34,6 +34,7 @@ const DIALECT: Dialect = Dialect {
     epilogue: 7,
     bias: 8,
     bias_type: 26,
+    scales: [17, 18],
     most_workspace: 1,
     // The other four are the alignments of the matrices, which it would take to be 256 bytes.
     limits: &[REDUCTION_SCHEME, (5, 16), (6, 16), (7, 16), (8, 16)],

@@ -138,7 +138,7 @@ impl Target<'_> {
         let (bias, gate, residual) = (bias?, gate?, residual?);
         let slot = self.slot([&left].into_iter().chain(&right).chain(&bias).chain(&gate).chain(&residual))?;
         let [bias, gate, residual, output] = [&bias, &gate, &residual, &slot].map(Option::as_ref);
-        let ending = Ending { bias, activation: ended.activation, gate, residual, output };
+        let ending = Ending { bias, activation: ended.activation, gate, residual, output, scale: None };
         ended.product.policy.scope(|| match (small, &right) {
             (Some(small), _) => graph.multiply(self.device, &left, &small.weight, ending),
             (None, right) => self.device.matmul_ending(&left, right.as_ref().expect("it is dense"), ending),

@@ -121,7 +121,7 @@ pub(super) fn im2col(problem: &Problem, chip: &Chip, memory_left: usize, has_lib
         let right = Matrix { transposed: true, pitch: depth, batch_stride: (columns * depth).into() };
         let (dtype, epilogue) = (shape.dtype, Epilogue::default());
         let blas = Engine::Blas(
-            Gemm { dtype, batches: groups, rows, depth, columns, left, right, output, epilogue },
+            Gemm { dtype, factors: dtype, batches: groups, rows, depth, columns, left, right, output, epilogue },
             workspace,
         );
         let is_matrix = (shape.window.kernel, shape.window.stride, shape.padding) == ([1; 2], [1; 2], [[0; 2]; 2]);

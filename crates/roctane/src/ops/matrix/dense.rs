@@ -5,6 +5,8 @@ use bytemuck::{Pod, Zeroable};
 use super::ending::{Ending, EndingArgs};
 use super::matvec;
 use super::panels::{Block, DenseTiles, Lie};
+use super::quantized::format::Format;
+use super::quantized::weights::Lines;
 use super::unit::MatrixPath;
 use crate::ops::launch::int;
 use crate::ops::programs::Target;
@@ -86,13 +88,20 @@ impl Device {
     /// Queues the product on the built-in kernels.
     pub(crate) fn builtin_product(&self, product: &Dense) -> Result<()> {
         let &Dense { left, right, output, ending } = product;
+        if ending.scale.is_some() {
+            return self.builtin_fp8_product(product);
+        }
         let target = self.target(left.dtype)?;
-        // With no matrix unit, a tile's empty rows cost more than reading the matrix. A gate or a residual may be the
-        // output itself, and so cannot follow a stored product.
-        let stored_first = ending.gate.is_none() && ending.residual.is_none();
-        if target.unit.path() == MatrixPath::Fma && stored_first && matvec::suits(left, right, output) {
-            self.matvec_into(left, &right.permute(&[0, 2, 1])?, None, None, output)?;
-            return self.end_product(output, ending, output);
+        // With no matrix unit, a tile's empty rows cost more than reading the matrix.
+        if target.unit.path() == MatrixPath::Fma && matvec::suits(left, right) {
+            let (codes, format) = (right.permute(&[0, 2, 1])?, Format::Plain(left.dtype));
+            return self.matvec(
+                left,
+                &Lines { codes, format, depth: left.shape[2], scale: None },
+                None,
+                output,
+                ending,
+            );
         }
 
         let (extents @ [batch, rows, columns], depth) = ([0, 1, 2].map(|axis| output.shape[axis]), left.shape[2]);

@@ -23,6 +23,8 @@ pub struct Ending<'a> {
     pub(crate) gate: Option<&'a Tensor>,
     pub(crate) residual: Option<&'a Tensor>,
     pub(crate) output: Option<&'a Tensor>,
+    /// Only for factors in fp8: an f32 that the product is multiplied by first. A 1 lies 16 bytes after it.
+    pub(crate) scale: Option<&'a Tensor>,
 }
 
 /// In the order of their codes in `ending.h`, which start at 1.

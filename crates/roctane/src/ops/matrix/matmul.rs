@@ -79,51 +79,82 @@ impl Device {
         let (b_batch, &[_, n]) = b.shape.split_last_chunk().filter(|(_, [rows, _])| *rows == k).ok_or_else(unfit)?;
         let mut shape = broadcast_shape(OP, [a_batch, b_batch]).map_err(|_| unfit())?;
         shape.extend([m, n]);
-        ending.activation_code()?;
-        for term in ending.terms().into_iter().flatten() {
-            self.operands(a, &[term])?;
-            term.broadcast_to(&shape)?;
-        }
-        if let Some(output) = ending.output {
-            self.check_output(OP, a, &shape, output)?;
-            let read_anywhere: Vec<_> = [a, b].into_iter().chain(ending.bias).collect();
-            let read_in_place: Vec<_> = ending.gate.into_iter().chain(ending.residual).collect();
-            output.check_writable(OP, &read_anywhere, &read_in_place)?;
-        }
+        self.check_ending(OP, a, &shape, ending, [b])?;
         Ok(shape)
     }
 
-    /// Brings everything to one batch axis, as [`Dense`] has it.
+    /// Checks an ending of a product of this shape. `others` are what the product reads besides `left`.
+    pub(super) fn check_ending<'a>(
+        &self,
+        op: &'static str,
+        left: &Tensor,
+        shape: &[usize],
+        ending: &Ending,
+        others: impl IntoIterator<Item = &'a Tensor>,
+    ) -> Result<()> {
+        ending.activation_code()?;
+        for term in ending.terms().into_iter().flatten() {
+            self.operands(left, &[term])?;
+            term.broadcast_to(shape)?;
+        }
+        if let Some(output) = ending.output {
+            self.check_output(op, left, shape, output)?;
+            let mut read_anywhere: Vec<_> = others.into_iter().collect();
+            read_anywhere.extend(ending.bias.into_iter().chain([left]));
+            let read_in_place: Vec<_> = ending.gate.into_iter().chain(ending.residual).collect();
+            output.check_writable(op, &read_anywhere, &read_in_place)?;
+        }
+        Ok(())
+    }
+
     fn float_matmul(&self, a: &Tensor, b: &Tensor, shape: &[usize], ending: Ending) -> Result<Tensor> {
-        let (batch, &[m, n]) = shape.split_last_chunk().expect("a product has rows and columns");
-        let (count, depth) = (batch.iter().product(), a.shape[a.shape.len() - 1]);
-        let stacked = |tensor: &Tensor, matrix: [usize; 2]| {
-            self.reshaped(&tensor.broadcast_to(&[batch, &matrix].concat())?, &[count, matrix[0], matrix[1]])
-        };
+        let (batch, &[_, n]) = shape.split_last_chunk().expect("a product has rows and columns");
+        let right = self.stacked(b, batch, [a.shape[a.shape.len() - 1], n])?;
+        self.stacked_product(a, shape, right.strides[0] == 0, ending, |left, output, ending| {
+            self.dense_product(&Dense { left, right: &right.narrow(0, 0, left.shape[0])?, output, ending })
+        })
+    }
+
+    /// The tensor broadcast to a batch of matrices, with one axis for the batch.
+    fn stacked(&self, tensor: &Tensor, batch: &[usize], [rows, columns]: [usize; 2]) -> Result<Tensor> {
+        let shape: Dims = batch.iter().copied().chain([rows, columns]).collect();
+        self.reshaped(&tensor.broadcast_to(&shape)?, &[batch.iter().product(), rows, columns])
+    }
+
+    /// Makes a result of `shape` by `multiply`, which gets the left operand, the output and the ending with one batch
+    /// axis, as [`Dense`] has them.
+    pub(super) fn stacked_product(
+        &self,
+        left: &Tensor,
+        shape: &[usize],
+        shares_right: bool,
+        ending: Ending,
+        multiply: impl FnOnce(&Tensor, &Tensor, Ending) -> Result<()>,
+    ) -> Result<Tensor> {
+        let (batch, [m, n]) = shape.split_last_chunk().map_or((&[][..], [1, shape[0]]), |(batch, last)| (batch, *last));
+        let (count, depth) = (batch.iter().product(), left.shape[left.shape.len() - 1]);
         let in_rows = |tensor: &Tensor| n == 1 || tensor.strides[2] == 1;
         let term = |term: &Tensor| {
-            let term = stacked(term, [m, n])?;
+            let term = self.stacked(term, batch, [m, n])?;
             if in_rows(&term) { Ok(term) } else { self.fresh_copy(&term) }
         };
         let [bias, gate, residual] = ending.terms().map(|tensor| tensor.map(term).transpose());
         let in_place = ending.output.and_then(|output| output.reshape(&[count, m, n]).ok()).filter(in_rows);
-        let result = in_place.clone().map_or_else(|| self.empty(&[count, m, n], a.dtype), Ok)?;
+        let result = in_place.clone().map_or_else(|| self.empty(&[count, m, n], left.dtype), Ok)?;
 
-        let mut right = stacked(b, [depth, n])?;
-        let mut rows = [Some(stacked(a, [m, depth])?), Some(result.clone()), bias?, gate?, residual?];
+        let mut rows = [Some(self.stacked(left, batch, [m, depth])?), Some(result.clone()), bias?, gate?, residual?];
         // Matrices that share their right operand fill tiles better as one tall matrix.
-        if count > 1 && right.strides[0] == 0 {
+        if count > 1 && shares_right {
             let tall = |tensor: &Tensor| tensor.reshape(&[1, count * m, tensor.shape[2]]);
             let all = rows.each_ref().map(|tensor| tensor.as_ref().map(tall));
             if all.iter().flatten().all(Result::is_ok) {
-                (rows, right) = (all.map(|tensor| tensor.and_then(Result::ok)), right.narrow(0, 0, 1)?);
+                rows = all.map(|tensor| tensor.and_then(Result::ok));
             }
         }
         let [Some(left), Some(output), bias, gate, residual] = rows.each_ref().map(Option::as_ref) else {
             unreachable!("the first two are always there")
         };
-        let steps = Ending { bias, gate, residual, output: None, ..ending };
-        self.dense_product(&Dense { left, right: &right, output, ending: steps })?;
+        multiply(left, output, Ending { bias, gate, residual, output: None, ..ending })?;
 
         let Some(wanted) = ending.output else { return result.reshape(shape) };
         if in_place.is_none() {
@@ -133,7 +164,7 @@ impl Device {
     }
 
     /// The ending of a product that no matrix kernel made, as separate ops.
-    fn end_in_steps(&self, result: Tensor, ending: Ending) -> Result<Tensor> {
+    pub(super) fn end_in_steps(&self, result: Tensor, ending: Ending) -> Result<Tensor> {
         let step = |function, term: Option<&Tensor>| {
             term.map_or(Ok(()), |term| self.binary_into(function, &result, term, &result))
         };

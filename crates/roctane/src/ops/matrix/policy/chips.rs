@@ -16,12 +16,18 @@ const FAST: [(&str, [Option<Blas>; 3]); 9] = [
     ("gfx120", [None, Some(Lt), Some(Lt)]),
 ];
 
-/// A float's place in a list of f32, f16 and bf16.
+/// Where hipBLASLt or cuBLASLt multiplies the standard E4M3, if the chip has it. gfx942's has other codes.
+const STANDARD_FP8: [&str; 3] = ["sm_", "gfx950", "gfx120"];
+
+/// A float's place in a list of f32, f16, bf16 and fp8.
 pub(super) fn place(dtype: DType) -> usize {
-    usize::from(dtype != DType::F32) + usize::from(dtype == DType::BF16)
+    [DType::F32, DType::F16, DType::BF16].iter().position(|&known| known == dtype).unwrap_or(3)
 }
 
 pub(super) fn fast_library(chip: &Chip, dtype: DType) -> Option<Blas> {
+    if dtype == DType::F8E4M3 {
+        return STANDARD_FP8.iter().any(|start| chip.arch().starts_with(start)).then_some(Lt);
+    }
     FAST.iter().find(|(start, _)| chip.arch().starts_with(start))?.1[place(dtype)]
 }
 

@@ -39,7 +39,7 @@ pub(super) struct Choice {
 }
 
 impl Choice {
-    fn builtin(reason: impl Into<Cow<'static, str>>) -> Self {
+    pub fn builtin(reason: impl Into<Cow<'static, str>>) -> Self {
         Self { engine: "builtin".into(), reason: reason.into(), calls: Vec::new(), required: false }
     }
 
@@ -76,6 +76,17 @@ pub(super) fn choose(policy: MatmulPolicy, problem: &Problem, facts: &impl Facts
     }
 }
 
+fn is_large(shape: &Shape) -> bool {
+    shape.extents[1].min(shape.extents[2]) > THIN && shape.flop(shape.extents) >= LEAST_FLOP
+}
+
+/// Whether the policy would give a product of aligned lines to a library that is fast and works, tuning aside.
+pub(super) fn has_library(policy: MatmulPolicy, shape: &Shape, facts: &impl Facts) -> bool {
+    let is_wanted = policy == MatmulPolicy::Vendor || (policy == MatmulPolicy::Auto && is_large(shape));
+    let works = |library| facts.library(library, shape.dtype, false).is_ok();
+    is_wanted && chips::fast_library(facts.chip(), shape.dtype).is_some_and(works)
+}
+
 /// A library's choice, or the reason for `builtin`.
 fn auto(problem: &Problem, facts: &impl Facts) -> Result<Choice, Cow<'static, str>> {
     const TUNED: &str = "tuning found it fastest";
@@ -88,7 +99,7 @@ fn auto(problem: &Problem, facts: &impl Facts) -> Result<Choice, Cow<'static, st
             return Ok(Choice::on(library, problem, facts, TUNED, false)?);
         }
     }
-    if shape.extents[1].min(shape.extents[2]) <= THIN || shape.flop(shape.extents) < LEAST_FLOP {
+    if !is_large(shape) {
         return Err("the product is small or thin".into());
     }
     let library = chips::fast_library(facts.chip(), shape.dtype).ok_or("no library is known to be fast here")?;

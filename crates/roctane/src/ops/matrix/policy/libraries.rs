@@ -10,6 +10,7 @@ use super::route::Call;
 use super::{MatmulPolicy, chips};
 use crate::driver::{Blas, Gemm, GemmAlgorithm, GemmLibrary, Opened};
 use crate::ops::choices::{Optional, Winner};
+use crate::ops::matrix::quantized::fp8::Fp8Rows;
 use crate::sync::lock;
 use crate::{Chip, DType, Decision, Device, DeviceOptions};
 
@@ -22,7 +23,8 @@ pub(crate) struct Products {
     /// By [`Blas`].
     libraries: [Optional<Arc<Opened<dyn GemmLibrary>>>; 2],
     /// By [`Blas`], and then by type.
-    pub(super) checks: [[Optional<()>; 3]; 2],
+    pub(super) checks: [[Optional<()>; 4]; 2],
+    pub fp8_rows: Fp8Rows,
     offers: Mutex<HashMap<(Blas, Gemm), Option<GemmAlgorithm>>>,
     /// Counts the algorithms that have failed.
     pub(in crate::ops) withdrawals: AtomicUsize,
@@ -30,7 +32,7 @@ pub(crate) struct Products {
 
 impl Products {
     pub fn new(options: &DeviceOptions) -> Self {
-        Self { policy: options.matmul_policy.unwrap_or_default(), ..Self::default() }
+        Self { policy: options.matmul_policy.unwrap_or_default(), fp8_rows: Fp8Rows::new(options), ..Self::default() }
     }
 
     pub fn decision(&self) -> Decision {

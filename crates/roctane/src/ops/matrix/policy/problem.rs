@@ -38,6 +38,8 @@ impl fmt::Display for Shape {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Problem {
     pub shape: Shape,
+    /// The type of the result. It is that of the factors, unless those are fp8.
+    pub result: DType,
     /// The left and the right operand, if a library can read both where they lie.
     pub operands: Option<[Matrix; 2]>,
     /// The output, if a library can write it and the gate is elsewhere.
@@ -83,6 +85,7 @@ impl Problem {
         let extents = [output.shape[0], output.shape[1], output.shape[2]];
         Self {
             shape: Shape { dtype: left.dtype, extents, depth: left.shape[2], transposed },
+            result: output.dtype,
             operands: left_matrix.zip(right_matrix).map(Into::into),
             output: written,
             epilogue: match can_start {
@@ -108,6 +111,7 @@ impl Problem {
         let lines = |pitch: usize| Matrix::in_rows(pitch as c_int, 0);
         Self {
             shape: Shape { dtype, extents: [1, rows, columns], depth, transposed: [false, true] },
+            result: dtype,
             operands: Some([lines(depth), Matrix { transposed: true, ..lines(depth) }]),
             output: Some(lines(columns)),
             epilogue: Epilogue::default(),

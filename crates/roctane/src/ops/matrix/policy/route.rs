@@ -44,7 +44,7 @@ pub(super) fn calls(
     chip: &Chip,
     offer: impl Fn(&Gemm) -> Result<Option<GemmAlgorithm>, String>,
 ) -> Result<Vec<Call>, String> {
-    let Problem { shape: Shape { dtype, extents, depth, .. }, epilogue, .. } = *problem;
+    let Problem { shape: Shape { dtype: factors, extents, depth, .. }, result: dtype, epilogue, .. } = *problem;
     let [left, right] = problem.operands.ok_or("it cannot read the operands where they lie")?;
     let piece = piece(problem, [left, right], chip).ok_or("a matrix spans 2 GiB or more, however it is cut")?;
     let call = |origin: [usize; 3]| {
@@ -52,7 +52,8 @@ pub(super) fn calls(
         for epilogue in [epilogue, Epilogue { bias: epilogue.bias, ..Epilogue::default() }, Epilogue::default()] {
             let in_place = problem.output.filter(|_| epilogue.residual || !problem.overwrites_residual);
             let output = in_place.unwrap_or(Matrix::in_rows(columns, i64::from(rows) * i64::from(columns)));
-            let gemm = Gemm { dtype, batches, rows, depth: depth as c_int, columns, left, right, output, epilogue };
+            let gemm =
+                Gemm { dtype, factors, batches, rows, depth: depth as c_int, columns, left, right, output, epilogue };
             if let Some(algorithm) = offer(&gemm)? {
                 return Ok(Call { library, origin, gemm, algorithm, direct: in_place.is_some() });
             }
@@ -66,7 +67,7 @@ pub(super) fn calls(
 
 /// The largest part of the result whose launch is short enough, and whose matrices a library can address.
 fn piece(problem: &Problem, [left, right]: [Matrix; 2], chip: &Chip) -> Option<[usize; 3]> {
-    let (shape, size) = (&problem.shape, problem.shape.dtype.size());
+    let (shape, size) = (&problem.shape, problem.result.size());
     let is_too_wide = |matrix: Matrix, batches: usize, rows: usize, columns: usize| {
         let (lines, length) = if matrix.transposed { (columns, rows) } else { (rows, columns) };
         ((batches - 1) * matrix.batch_stride as usize + (lines - 1) * matrix.pitch as usize + length) * size > MOST_SPAN

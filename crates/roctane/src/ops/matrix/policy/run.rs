@@ -1,19 +1,20 @@
 //! Runs a product as its choice says.
 
 use super::choice::{self, Choice};
-use super::problem::{Problem, matrix};
+use super::problem::{Problem, Shape, matrix};
 use super::route::Call;
 use super::{MatmulPolicy, MatmulUse};
 use crate::driver::{Operands, Terms};
 use crate::ops::choices::Planned;
 use crate::ops::matrix::dense::Dense;
-use crate::{Device, Ending, Error, Result, Tensor};
+use crate::{DType, Device, Ending, Error, Result, Tensor};
 
 /// A product of a plan.
 #[derive(Clone)]
 pub(crate) struct PlannedProduct {
     policy: MatmulPolicy,
-    problem: Problem,
+    /// A product with small weights has none.
+    problem: Option<Problem>,
     choice: Choice,
 }
 
@@ -46,10 +47,27 @@ impl Device {
         self.run_product(product, &self.choose_product(policy, Problem::of(product))?)
     }
 
+    /// Whether the policy would give a layer with factors of `dtype` and this `[batch, rows, columns]` to a library.
+    pub(crate) fn has_library(&self, policy: MatmulPolicy, dtype: DType, result: &[usize], depth: usize) -> bool {
+        let extents = [0, 1, 2].map(|axis| result[axis]);
+        choice::has_library(policy, &Shape { dtype, extents, depth, transposed: [false, true] }, self)
+    }
+
+    /// Counts a product with small weights, which no library is offered, among those of a plan.
+    pub(crate) fn note_builtin(&self, reason: &'static str) -> Result<()> {
+        if self.is_rehearsing() {
+            let planned =
+                PlannedProduct { policy: self.matmul_policy(), problem: None, choice: Choice::builtin(reason) };
+            self.rehearse(|notes| notes.choices.push(Planned::Product(planned)));
+        }
+        let is_same = |planned: &Planned| matches!(planned, Planned::Product(PlannedProduct { problem: None, .. }));
+        self.planned_choice(|planned| is_same(planned).then_some(())).unwrap_or(Ok(()))
+    }
+
     /// Chooses, or in a plan's run repeats the rehearsal's choice.
     fn choose_product(&self, policy: MatmulPolicy, problem: Problem) -> Result<Choice> {
         let planned = self.planned_choice(|planned| match planned {
-            Planned::Product(planned) if planned.choice.calls.is_empty() || planned.problem == problem => {
+            Planned::Product(planned) if planned.choice.calls.is_empty() || planned.problem == Some(problem) => {
                 (planned.policy == policy).then(|| planned.choice.clone())
             }
             _ => None,
@@ -58,11 +76,13 @@ impl Device {
             || choice::choose(policy, &problem, self).or_else(|error| self.context.gpu.check().and(Err(error)));
         let choice = planned.unwrap_or_else(choose)?;
         if self.is_rehearsing() {
-            let planned = PlannedProduct { policy, problem, choice: choice.clone() };
+            let planned = PlannedProduct { policy, problem: Some(problem), choice: choice.clone() };
             self.rehearse(|notes| notes.choices.push(Planned::Product(planned)));
         } else {
             tracing::debug!(product = %problem.shape, engine = %choice.engine, reason = %choice.reason, "chose the engine");
-            self.note_product_for_tuning(problem.shape);
+            if problem.shape.dtype == problem.result {
+                self.note_product_for_tuning(problem.shape);
+            }
         }
         Ok(choice)
     }
@@ -129,10 +149,11 @@ impl Device {
             workspace_bytes: algorithm.workspace,
         };
         let [bias, _, residual] = product.ending.terms().map(|term| term.map_or(0, Tensor::address));
+        let scale = product.ending.scale.map_or(0, Tensor::address);
         let missing = |why| Error::invalid("matmul", format!("the plan was made for another device: {why}"));
         let library = self.gemm_library(call.library, false).map_err(missing)?;
         self.context.transfers.flush()?;
         // SAFETY: the tensors are held until here, and the call was made from their shapes and strides.
-        unsafe { library.multiply(gemm, algorithm, &operands, Terms { bias, residual }) }.map(|()| stored)
+        unsafe { library.multiply(gemm, algorithm, &operands, Terms { bias, residual, scale }) }.map(|()| stored)
     }
 }

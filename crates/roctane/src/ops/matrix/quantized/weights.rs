@@ -1,7 +1,9 @@
 //! A layer's weights in a small form, as a caller describes them, and their checks.
 
-use super::BlockFormat;
-use crate::ops::launch::{FLOATS, extents};
+use bytemuck::{Pod, Zeroable};
+
+use super::format::{BlockFormat, Format, RUN};
+use crate::ops::launch::{FLOATS, PIECE_BYTES, extents};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// A layer's `[lines, depth]` weights in GGUF's blocks or in fp8, for [`Device::quantized_matmul_ending`].
@@ -32,7 +34,8 @@ impl<'a> Quantized<'a> {
 
     /// Adds the product of `up`, `[lines, rank]`, and `down`, `[rank, depth]`, as a LoRA does.
     ///
-    /// The rows are multiplied by the two in turn, in their type. That is fastest if the rank is a multiple of 8.
+    /// The rows are multiplied by the two in turn. That is fastest if they have the type that the rows are multiplied in,
+    /// and the rank is a multiple of 8.
     pub fn low_rank(self, down: &'a Tensor, up: &'a Tensor) -> Self {
         Self { low_rank: Some([down, up]), ..self }
     }
@@ -42,7 +45,65 @@ impl<'a> Quantized<'a> {
     }
 }
 
+/// Checked weights, as the kernels read them.
+#[derive(Clone)]
+pub(crate) struct Lines {
+    /// `[.., lines, depth or its bytes]`, with aligned lines. Those of small weights are dense too.
+    pub codes: Tensor,
+    pub format: Format,
+    pub depth: usize,
+    /// `[1]` or `[lines]`, dense.
+    pub scale: Option<Tensor>,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct Scales {
+    start: u64,
+    stride: i64,
+}
+
+impl Scales {
+    pub fn of(scale: Option<&Tensor>) -> Self {
+        scale.map_or(Self::zeroed(), |scale| Self { start: scale.address(), stride: (scale.len() > 1).into() })
+    }
+}
+
+impl Lines {
+    pub fn count(&self) -> usize {
+        self.codes.shape[self.codes.shape.len() - 2]
+    }
+
+    /// Whether the depth is whole pairs of runs. Only that of fp8 may not be.
+    pub fn is_whole(&self) -> bool {
+        self.depth.is_multiple_of(2 * RUN)
+    }
+
+    pub fn has_line_scales(&self) -> bool {
+        self.scale.as_ref().is_some_and(|scale| scale.len() > 1)
+    }
+
+    /// Some lines of a matrix.
+    pub fn part(&self, start: usize, count: usize) -> Result<Self> {
+        let part = |scale: &Tensor| if scale.len() > 1 { scale.narrow(0, start, count) } else { Ok(scale.clone()) };
+        let scale = self.scale.as_ref().map(part).transpose()?;
+        Ok(Self { codes: self.codes.narrow(0, start, count)?, scale, ..*self })
+    }
+}
+
 impl Device {
+    /// Checked weights, copied if they do not lie as the kernels need.
+    pub(super) fn lines_of(&self, weights: &Quantized, depth: usize) -> Result<Lines> {
+        let Quantized { codes, format, scale, .. } = *weights;
+        let format =
+            format.map_or(if codes.dtype == DType::F8E4M3 { Format::E4M3 } else { Format::E5M2 }, Format::Blocks);
+        let alignment = PIECE_BYTES.min(1 << format.block()[1].trailing_zeros());
+        let usable = codes.is_contiguous() && codes.address().is_multiple_of(alignment as u64);
+        let codes = if usable { codes.clone() } else { self.fresh_copy(codes)? };
+        let scale = scale.map(|scale| self.contiguous(scale)?.reshape(&[scale.len()])).transpose()?;
+        Ok(Lines { codes, format, depth, scale })
+    }
+
     /// The lines and the depth of the weights, if their parts go together.
     pub(super) fn check_weights(&self, op: &'static str, weights: &Quantized) -> Result<[usize; 2]> {
         let refuse = |problem: String| Err(Error::invalid(op, problem));
