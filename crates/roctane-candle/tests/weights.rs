@@ -46,7 +46,7 @@ fn assert_refused<T>(outcome: Result<T>, parts: &[&str]) {
 #[test]
 fn fp8_in_every_layout_has_the_values_that_torch_gives_it() -> Result<()> {
     let (file, device) = (data("fp8.safetensors"), &device());
-    for dtype in [DType::BF16, DType::F16, DType::F32] {
+    for dtype in [DType::BF16, DType::F16, DType::F32, DType::F64] {
         let buffered = VarBuilder::from_buffered_safetensors(std::fs::read(&file)?, dtype, device)?;
         for weights in [mapped(file.clone(), dtype, device)?, buffered] {
             for (name, widened) in safetensors::load(data("fp8-widened.safetensors"), &Device::Cpu)? {

@@ -1,7 +1,8 @@
 //! Each form that a weight can take.
 
 use roctane::lazy::Blocks;
-use roctane::{Binary, BlockFormat, FilterOptions};
+use roctane::{BlockFormat, FilterOptions, LoraTarget, Loras};
+use rstest::rstest;
 
 use super::*;
 
@@ -46,13 +47,19 @@ fn linear(graph: &Graph, weight: &Value) -> Result<Value> {
     graph.matmul(&seeded(graph, 99, &[1, weight.shape()[1]], weight.dtype())?, &weight.permute(&[1, 0])?)
 }
 
-#[test]
-fn sixteen_bit_weights_with_a_merged_lora_stream() {
-    let merged = |graph: &Graph, seed| {
-        let [base, up, down] = [[96, 512], [96, 4], [4, 512]].map(|shape| seeded(graph, seed, &shape, DType::BF16));
-        graph.pointwise(Pointwise::Binary(Binary::Add), &[(&base?).into(), (&graph.matmul(&up?, &down?)?).into()])
+#[rstest]
+#[case::merged(DType::BF16, 96)]
+#[case::beside_fp8(DType::F8E4M3, 192)]
+fn weights_with_a_lora_stream(#[case] stored: DType, #[case] lines: usize) {
+    let [down, up] = [4 * 512, lines * 4].map(|count| f32_bytes(&Seeded::new(1).values(count)));
+    let file = unpadded_file(&[("a.lora_A", "F32", &[4, 512], &down), ("a.lora_B", "F32", &[lines, 4], &up)]);
+    let mut loras = Loras::new();
+    loras.add(WeightFile::from_memory("lora", file).unwrap(), 1.0).unwrap();
+    let adapted = |graph: &Graph, seed| {
+        let base = cast(graph, &seeded(graph, seed, &[lines, 512], stored)?, DType::BF16)?;
+        Ok(loras.apply(LoraTarget::Denoiser, || graph.adapted("a.weight", &base, false))?.unwrap())
     };
-    assert_streams(18, merged, linear);
+    assert_streams(18, adapted, linear);
 }
 
 #[test]

@@ -15,8 +15,7 @@ pub(super) use product::SmallProduct;
 
 use super::node::{Contents, Node};
 use super::value::View;
-use super::{Graph, Value};
-use crate::ops::FLOATS;
+use super::{Graph, Value, WeightScope};
 use crate::{BlockFormat, DType, Error, Result, Tensor};
 
 /// Codes, and what makes values of them.
@@ -61,7 +60,7 @@ impl Small {
     /// Whether a node of this form stays small after an op has read all of it. A convolution packs its weight anyway,
     /// the matrix units take no f32, and a program that dequantizes blocks means to use the floats.
     fn lasts(&self, form: &Tensor) -> bool {
-        self.format.is_none() && form.shape.len() == 2 && form.dtype != DType::F32
+        self.format.is_none() && form.shape.len() == 2 && form.dtype.size() == 2
     }
 
     fn is_plain(&self) -> bool {
@@ -113,12 +112,12 @@ impl Graph {
 
     /// A cast of an fp8 weight, which widens nothing yet.
     pub(super) fn widened_later(&self, x: &View, dtype: DType) -> Option<Value> {
-        if !x.node.is_weight || !FLOATS.contains(&dtype) {
+        if !(x.node.is_weight || WeightScope::is_entered()) || !dtype.is_float() || dtype.size() == 1 {
             return None;
         }
         let small = if matches!(x.dtype(), DType::F8E4M3 | DType::F8E5M2) {
             let is_plain = x.is_row_major() && !x.form.is_empty();
-            let is_settled = !x.node.is_waiting() && !x.node.state().is_exposed();
+            let is_settled = self.evaluate(&x.node).is_ok() && !x.node.state().is_exposed();
             let lines = *x.shape().first().filter(|_| is_plain && is_settled)?;
             let codes = x.with(x.form.reshape(&[lines, x.form.len() / lines]).ok()?);
             Small { codes, format: None, scale: None, side: None }

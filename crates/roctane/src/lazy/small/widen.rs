@@ -27,6 +27,9 @@ impl Parts {
 
     /// A code times its scale is rounded once.
     fn values(&self, device: &Device, dtype: DType) -> Result<Tensor> {
+        if dtype == DType::F64 {
+            return device.cast(&self.values(device, DType::F32)?, dtype);
+        }
         let values = device.widen(self.base(), dtype)?;
         if let Some([down, up]) = &self.side {
             let ending = Ending::new().residual(&values).output(&values);
