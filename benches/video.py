@@ -8,6 +8,7 @@ command. It fails if Roctane's result is out of tolerance of the peer's.
 import argparse
 import copy
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import taehv
 import torch
 import torch_baseline as baseline
 from safetensors.torch import load_file, save_file
@@ -26,12 +28,29 @@ from torch_baseline import DTYPES, Timing
 TOLERANCES = {"f16": 1e-2, "bf16": 5e-2}
 WAN22: dict[str, Any] = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "is_residual": True, "patch_size": 2}
 WAN22 |= {"in_channels": 12, "out_channels": 12, "latents_mean": [0.0] * 48, "latents_std": [1.0] * 48}
+LTX23: dict[str, Any] = {
+    "block_out_channels": (256, 512, 1024, 1024),
+    "layers_per_block": (4, 6, 4, 2, 2),
+    "decoder_block_out_channels": (256, 512, 512, 1024),
+    "decoder_layers_per_block": (4, 6, 4, 2, 2),
+    "decoder_causal": False,
+    "decoder_inject_noise": False,
+    "decoder_spatial_padding_mode": "zeros",
+    "decoder_spatio_temporal_scaling": True,
+    "upsample_factor": (2, 2, 1, 2),
+    "upsample_residual": False,
+    "upsample_type": ("spatiotemporal", "spatiotemporal", "temporal", "spatial"),
+}
+# MiniMax H3's pixels are normalised by these means and deviations.
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # A class of diffusers, and what its config changes.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen-Image": ("AutoencoderKLQwenImage", {}),
     "Qwen-Image 2.1": ("AutoencoderKLQwenImage21", {}),
     "Wan 2.1": ("AutoencoderKLWan", {}),
     "Wan 2.2": ("AutoencoderKLWan", WAN22),
+    "LTX-2.3": ("AutoencoderKLLTX2Video", LTX23),
+    "MiniMax H3": ("AutoencoderKLMiniMaxH3", {}),
 }
 
 
@@ -55,15 +74,19 @@ JOBS = {
     "wan21-1gib": Job("Wan 2.1", (16, 21, 60, 104), peer="tiled", budget="1GiB"),
     "wan21-encode": Job("Wan 2.1", (3, 81, 480, 832), direction="encode"),
     "wan22": Job("Wan 2.2", (48, 6, 44, 80)),
+    "ltx23-3gib": Job("LTX-2.3", (128, 16, 22, 40), budget="3GiB"),
+    "ltx23-1.5gib": Job("LTX-2.3", (128, 16, 22, 40), budget="1.5GiB"),
+    "h3": Job("MiniMax H3", (24, 37, 30, 54)),
+    "taehv": Job("TAEHV", (16, 21, 60, 104), budget="0.5GiB"),
 }
 
 
 def seeded(name: str) -> Any:
     """Every parameter has a value that matters, and few pixels are clamped."""
-    kind, config = MODELS[name]
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = getattr(diffusers, kind)(**config).eval().requires_grad_(False)
+        model = taehv.Decoder() if name == "TAEHV" else getattr(diffusers, MODELS[name][0])(**MODELS[name][1])
+    model.eval().requires_grad_(False)
     for key, value in model.named_parameters():
         if value[0].numel() > 1:
             value.normal_(std=(0.4 if key.startswith("decoder.conv_out") else 1.0) * value[0].numel() ** -0.5)
@@ -99,6 +122,7 @@ class Bench:
 
     def save_model(self, name: str) -> Any:
         model = seeded(name)
+        shutil.rmtree(self.folder / "model", ignore_errors=True)
         model.save_pretrained(self.folder / "model")
         return model
 
@@ -107,7 +131,11 @@ class Bench:
         source = torch.randn(1, *job.shape, device="cuda").to(DTYPES[job.dtype])
         source = source.tanh() if job.direction == "encode" else source
         save_file({"image" if job.direction == "encode" else "latent": source.cpu()}, self.folder / "in.safetensors")
-        return runner(self.model(job.model), job, "eager")(source).float()
+        result = runner(self.model(job.model), job, "eager")(source).float()
+        if job.model == "MiniMax H3":
+            mean, deviation = (torch.tensor(values, device="cuda").view(3, 1, 1, 1) for values in IMAGENET)
+            result = (result * deviation + mean) * 2 - 1
+        return result.clamp(-1, 1) if job.direction == "decode" else result
 
     def roctane(self, job: Job, *arguments: str) -> Any:
         flags = [f"--model={self.folder / 'model'}", f"--dtype={job.dtype}", "--json"]
@@ -121,7 +149,8 @@ class Bench:
         expected = self.reference(Job(job.model, job.shape, direction=job.direction, dtype=job.dtype))
         torch.cuda.empty_cache()
         flag = "--image" if job.direction == "encode" else "--latent"
-        self.roctane(job, job.direction, f"{flag}={self.folder}/in.safetensors", f"--out={self.folder}/out.safetensors")
+        flags = [f"{flag}={self.folder}/in.safetensors", f"--out={self.folder}/out.safetensors"]
+        self.roctane(job, job.direction, *flags, *["--family=wan2.1", "--scaled"] * (job.model == "TAEHV"))
         ((key, result),) = load_file(self.folder / "out.safetensors", device="cuda").items()
         error = float(((result.clamp(-1, 1) if key == "image" else result) - expected).norm() / expected.norm())
         self.accurate &= error <= TOLERANCES[job.dtype]

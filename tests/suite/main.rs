@@ -1,6 +1,7 @@
 //! The test suite of the runtime and the VAE crate: one binary, one module a topic.
 
 mod devices;
+mod families;
 mod faults;
 mod files;
 mod general;

@@ -61,6 +61,10 @@ pub struct Range {
     /// The scale and shift, where the model does not give them: sd15, sdxl, sd3, flux1 or SCALE[:SHIFT]
     #[arg(long)]
     scaling: Option<Scaling>,
+
+    /// Whose latents a TAEHV decodes: wan2.1, hunyuan-video, wan2.2, ltx2, lighttae-wan2.1 or lighttae-wan2.2
+    #[arg(long, conflicts_with = "scaling")]
+    family: Option<String>,
 }
 
 impl Range {
@@ -69,6 +73,9 @@ impl Range {
     }
 
     pub fn apply(&self, model: Model) -> Result<Model> {
+        if let Some(family) = &self.family {
+            return Ok(model.with_family(family)?);
+        }
         match self.scaling {
             Some(_) if !self.scaled && !model.is_tiny() => {
                 Err("this model applies --scaling only to a sampler's latent; add --scaled, or leave it out".into())

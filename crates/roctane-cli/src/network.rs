@@ -5,8 +5,8 @@ use std::ops::{ControlFlow, Range};
 
 use roctane::{DType, Device, Tensor};
 use roctane_vae::{
-    Decoder, Encoder, Image, Latent, LatentRange, Model, Options, Progress, Report, VideoDecoder, VideoEncoder,
-    VideoLatent,
+    Decoder, Encoder, Image, Latent, LatentRange, Model, Options, Progress, Report, Scaling, VideoDecoder,
+    VideoEncoder, VideoLatent,
 };
 
 use crate::Result;
@@ -85,6 +85,11 @@ impl Source {
 
     pub fn load(&self, device: &Device, options: Options) -> roctane_vae::Result<Network> {
         match self {
+            // Only shapes matter here, so a TAEHV needs no family.
+            Self::Decoder(model) if model.is_video() && model.is_tiny() => {
+                let unscaled = model.clone().with_scaling(Scaling::new(1.0, 0.0)?);
+                VideoDecoder::load(device, &unscaled, options).map(Network::VideoDecoder)
+            }
             Self::Decoder(model) if model.is_video() => {
                 VideoDecoder::load(device, model, options).map(Network::VideoDecoder)
             }

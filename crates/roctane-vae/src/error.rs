@@ -105,17 +105,15 @@ pub enum Error {
     },
 
     /// The device cannot hold the weights, whatever the image's size.
-    #[error(
-        "out of device memory: the weights take {} in {dtype}, and twice that is needed while they load; close other GPU programs{} (out of memory)",
-        ByteSize(*bytes),
-        if *dtype == DType::F32 { ", or use --dtype bf16" } else { "" }
-    )]
+    #[error("{}", no_room_for_weights(*bytes, *dtype, *can_stream))]
     #[non_exhaustive]
     NoRoomForWeights {
         /// The size of the weights.
         bytes: usize,
         /// The type that they were loaded as.
         dtype: DType,
+        /// Whether the `offload` allocator would stream them.
+        can_stream: bool,
     },
 
     /// The caller's progress callback asked to stop.
@@ -154,6 +152,18 @@ fn overflow(dtype: DType, retry: Option<&Error>) -> String {
             "the result is not finite, even in {dtype}; the model's weights are damaged, or the input is far out of range"
         ),
     }
+}
+
+fn no_room_for_weights(bytes: usize, dtype: DType, can_stream: bool) -> String {
+    let (more, offload) = match can_stream {
+        true => ("", ", or stream them with --allocator offload"),
+        false => (", and twice that is needed while they load", ""),
+    };
+    format!(
+        "out of device memory: the weights take {} in {dtype}{more}; close other GPU programs{offload}{} (out of memory)",
+        ByteSize(bytes),
+        if dtype == DType::F32 { ", or use --dtype bf16" } else { "" }
+    )
 }
 
 fn no_room(least: usize, available: usize, limit: MemoryLimit) -> String {

@@ -250,7 +250,7 @@ fn a_video_vae_and_a_model_that_is_no_vae_are_refused() {
     let wan = Tensors::default().with_zeros("decoder.conv1.weight", &[8, 16, 3, 3, 3]);
     assert_refused(wan.model(None), &["video VAE", "not supported"]);
     let temporal = Tensors::of("sd").with_zeros("decoder.time_conv_out.weight", &[3, 3, 3, 1, 1]);
-    assert_refused(temporal.model(None), &["video VAE", "not supported"]);
+    assert_refused(temporal.model(None), &["Stable Video Diffusion", "not supported"]);
     let language = Tensors::default().with_zeros("decoder.layers.0.self_attn.q_proj.weight", &[8, 8]);
     assert_refused(language.model(None), &["no VAE", "q_proj"]);
     assert_refused(Model::open(data("flux.latent.safetensors")), &["no VAE"]);

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use roctane::{Device, DeviceOptions, Selector};
 use roctane_sim::Machine;
 pub use values::{Seeded, property_config, relative_error};
-pub use weights::{f32_bytes, unpadded_file};
+pub use weights::{f32_bytes, unpadded_file, unpadded_file_from};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

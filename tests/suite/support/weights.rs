@@ -1,13 +1,18 @@
 //! Safetensors files, written with no padding, as some tools write them.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// A tensor's name, its type as the format spells it, its shape and its bytes.
 pub type Stored<'a> = (&'a str, &'a str, &'a [usize], &'a [u8]);
 
 /// The tensors in this order, after a header of odd length.
 pub fn unpadded_file(tensors: &[Stored<'_>]) -> Vec<u8> {
-    let (mut header, mut data) = (json!({}), Vec::new());
+    unpadded_file_from(json!({}), tensors)
+}
+
+/// The same, with a header that starts as `header`.
+pub fn unpadded_file_from(mut header: Value, tensors: &[Stored<'_>]) -> Vec<u8> {
+    let mut data = Vec::new();
     for &(name, dtype, shape, bytes) in tensors {
         header[name] =
             json!({ "dtype": dtype, "shape": shape, "data_offsets": [data.len(), data.len() + bytes.len()] });

@@ -28,12 +28,12 @@ fn tolerance(dtype: DType) -> f64 {
 }
 
 #[track_caller]
-fn assert_within(actual: &[f32], expected: &[f32], dtype: DType) {
+pub fn assert_within(actual: &[f32], expected: &[f32], dtype: DType) {
     let error = relative_error(actual, expected);
     assert!(error <= tolerance(dtype), "the error is {error:.2e} in {dtype}");
 }
 
-fn budgeted(bytes: usize) -> Device {
+pub fn budgeted(bytes: usize) -> Device {
     Device::open(support::options().memory_budget(bytes)).unwrap()
 }
 
@@ -55,7 +55,7 @@ pub fn seeded_latent(shape: [usize; 4]) -> Latent {
 
 /// The least budget that an error asks for.
 #[track_caller]
-fn least_budget<T: std::fmt::Debug>(refusal: roctane_vae::Result<T>) -> usize {
+pub fn least_budget<T: std::fmt::Debug>(refusal: roctane_vae::Result<T>) -> usize {
     match refusal {
         Err(Error::NoRoom { least, .. }) => least,
         other => panic!("expected a lack of room, but got {other:?}"),

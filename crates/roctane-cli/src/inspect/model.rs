@@ -20,7 +20,7 @@ pub fn describe(path: &Path, range: &Range, facts: &mut Facts) -> Result<Source>
         facts.plain("temporal_factor", model.temporal_factor())?;
     }
     facts.plain("image_channels", model.image_channels())?;
-    let decoder = try_decode(&model, LatentRange::Vae);
+    let decoder = try_decode(&model, if model.uses_sampler_range() { LatentRange::Sampler } else { LatentRange::Vae });
     verdict(facts, "decoder", &decoder, "yes")?;
     verdict(facts, "encoder", &try_encode(&model), "yes")?;
     if decoder.is_err() {

@@ -4,6 +4,7 @@ mod batches;
 mod bench;
 mod cases;
 mod convolutions;
+mod family;
 mod hub;
 mod inspect;
 #[cfg(target_os = "linux")]

@@ -9,6 +9,7 @@ mod lives;
 mod rewrite;
 mod shuffle;
 mod time;
+pub(crate) mod transformer;
 
 use roctane::Activation;
 
@@ -16,6 +17,7 @@ pub(crate) use self::builder::Builder;
 pub(crate) use self::layers::{Conv, Ending, Norm, Param, PixelNorm, Rectifier, Stored, Time, Weight};
 use self::lives::Life;
 pub(crate) use self::shuffle::{Order, Shuffle, Unshuffle};
+pub(crate) use self::transformer::Transformer;
 use crate::Padding;
 
 pub(crate) type Value = usize;
@@ -117,6 +119,8 @@ pub(crate) struct Network {
     pub factor: usize,
     /// The same for frames, after the first.
     pub time_factor: usize,
+    /// It takes the place of the steps.
+    pub transformer: Option<Box<Transformer>>,
     /// By value.
     lives: Vec<Life>,
 }
@@ -133,7 +137,7 @@ impl Network {
         };
         let (factor, time_factor) = (factor(Step::zoom), factor(Step::rate));
         let (out_channels, lives) = (steps[steps.len() - 1].channels, lives::of(&steps));
-        Self { input, steps, params, in_channels, out_channels, factor, time_factor, lives }
+        Self { input, steps, params, in_channels, out_channels, factor, time_factor, transformer: None, lives }
     }
 
     pub fn is_tiny(&self) -> bool {

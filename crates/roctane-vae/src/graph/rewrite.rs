@@ -124,6 +124,6 @@ impl Network {
             }
         }
         let still = || Self::new(self.input, self.in_channels, prune(steps, &same), self.params.clone());
-        (frames[self.steps.len()] == 1).then(still)
+        (frames[self.steps.len()] == 1 && self.transformer.is_none()).then(still)
     }
 }

@@ -37,7 +37,7 @@ impl Network {
     /// Whether each frame goes through alone.
     pub fn is_still(&self) -> bool {
         let is_still = |step: &Step| !matches!(step.op, Op::DropFrames(_) | Op::Lead(_)) && step.rate() == [1, 1];
-        self.steps.iter().all(|step| is_still(step) && step.time().taps == 1)
+        self.transformer.is_none() && self.steps.iter().all(|step| is_still(step) && step.time().taps == 1)
     }
 
     /// The frames of each value that can be made from `given` frames, which are the whole clip if it has `ended`.

@@ -112,7 +112,12 @@ impl<'a> Claims<'a> {
         Norm { weight, bias, channels, groups, eps }
     }
 
-    fn tensor(&mut self, module: &str, part: &str, shape: &[usize]) -> Param {
+    /// Lets a module's weight be integers, for a caller that knows how they widen.
+    pub fn allow_codes(&mut self, module: &str) {
+        self.claimed.insert(format!("{module}.weight"));
+    }
+
+    pub fn tensor(&mut self, module: &str, part: &str, shape: &[usize]) -> Param {
         let name = format!("{module}.{part}");
         let entry = self.claim(&name);
         match entry {
@@ -141,10 +146,10 @@ impl<'a> Claims<'a> {
         Some((entry.file, name))
     }
 
-    fn claim(&mut self, name: &str) -> Option<&'a Entry> {
+    /// A tensor's type is checked when it is first claimed.
+    pub fn claim(&mut self, name: &str) -> Option<&'a Entry> {
         let entry = self.catalog.0.get(name)?;
-        self.claimed.insert(name.to_owned());
-        if !entry.is_float {
+        if self.claimed.insert(name.to_owned()) && !entry.is_float {
             self.problems
                 .push(format!("{name} has the type {}, not a floating-point one that we read", entry.dtype_name));
         }

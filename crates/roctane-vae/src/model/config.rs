@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::video::Statistics;
 use crate::formats::json;
 
 /// Subclasses that change nothing in the two networks count too.
@@ -54,6 +55,15 @@ impl Config {
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, String> {
         let Some(value) = self.keys.get(key) else { return Ok(None) };
         serde_json::from_value(whole_numbers(value)).map_err(|error| format!("config.json has a bad {key}: {error}"))
+    }
+
+    /// The means and the deviations of a video VAE's latents. One that is stated alone has an empty partner.
+    pub fn statistics(&self) -> Result<Statistics, String> {
+        let [means, deviations] = ["latents_mean", "latents_std"].map(|key| self.get::<Option<Vec<f32>>>(key));
+        Ok(match (means?.flatten(), deviations?.flatten()) {
+            (None, None) => None,
+            (means, deviations) => Some((means.unwrap_or_default(), deviations.unwrap_or_default())),
+        })
     }
 
     /// Fails if the config gives `key` another value than the weights show.

@@ -4,16 +4,23 @@ use super::catalog::Catalog;
 use super::config::Config;
 use super::store::Store;
 use super::video::Traits;
-use super::{Side, kl, tiny, wan};
+use super::{Side, foreign, h3, kl, ltx, taehv, tiny, wan};
 use crate::graph::Network;
 
 /// One half's network and what else is known of it, or why it cannot be used. `None` if the files lack that half.
 pub(super) type Found<T> = Option<Result<(Network, T), String>>;
 
 /// These come first, since they share names with the families of stills.
-const VIDEO: [fn(&Store, Side, &Config) -> Found<Traits>; 1] = [wan::describe];
+const VIDEO: [fn(&Store, Side, &Config) -> Found<Traits>; 4] =
+    [wan::describe, ltx::describe, h3::describe, taehv::describe];
 
 pub(super) fn describe(store: &Store, side: Side, config: &Config) -> Found<Option<Traits>> {
+    let found = supported(store, side, config);
+    let has_failed = side == Side::Decoder && !matches!(found, Some(Ok(_)));
+    has_failed.then(|| foreign::refusal(&store.catalog, config)).flatten().map(Err).or(found)
+}
+
+fn supported(store: &Store, side: Side, config: &Config) -> Found<Option<Traits>> {
     if let Some(found) = VIDEO.iter().find_map(|describe| describe(store, side, config)) {
         return Some(found.map(|(network, traits)| (network, Some(traits))));
     }
@@ -31,6 +38,11 @@ pub(super) fn describe(store: &Store, side: Side, config: &Config) -> Found<Opti
         return Some(Err(format!("this is a video VAE ({name:?} has five axes) of a family that is not supported")));
     }
     network.map(|network| config.check_class().and(network).map(|network| (network, None)))
+}
+
+/// The prefix of the one VAE of a family that the files hold, if they hold any.
+pub(super) fn sole(prefixes: Vec<&str>) -> Option<Result<&str, String>> {
+    prefixes.first().map(|&first| if prefixes.len() == 1 { Ok(first) } else { Err(several(&prefixes)) })
 }
 
 pub(super) fn several(prefixes: &[&str]) -> String {

@@ -17,7 +17,7 @@ pub(crate) struct Half {
     pub network: Network,
     /// For messages.
     pub path: PathBuf,
-    pub(super) files: Arc<[WeightFile]>,
+    pub files: Arc<[WeightFile]>,
 }
 
 /// A half's tensors on a device, indexed by [`Param`].

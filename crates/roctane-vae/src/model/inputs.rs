@@ -90,7 +90,20 @@ impl Model {
         let channels = self.latent_channels();
         let refuse = |problem| Error::file(&self.path, problem);
         let scalings = match &self.range {
-            SamplerRange::Native(_) | SamplerRange::Converted(_) if range == LatentRange::Sampler => &[],
+            SamplerRange::Unnamed(problem) => return Err(refuse(problem.clone())),
+            SamplerRange::Native(_) | SamplerRange::Converted(_) | SamplerRange::Preview(_)
+                if range == LatentRange::Sampler =>
+            {
+                &[][..]
+            }
+            SamplerRange::Preview(Some(scalings)) => scalings.as_slice(),
+            SamplerRange::Preview(None) => {
+                return Err(refuse(
+                    "this TAEHV takes the sampler's range, and lacks the statistics that would bring a latent to it; \
+                     add --scaled if the latent is in that range, or decode it with the full VAE"
+                        .into(),
+                ));
+            }
             SamplerRange::Native(scaling) => scaling.as_slice(),
             SamplerRange::Converted(scaling) => slice::from_ref(scaling),
             _ if range == LatentRange::Vae => &[],

@@ -4,15 +4,20 @@ mod catalog;
 mod comfy;
 mod config;
 mod families;
+mod foreign;
+mod h3;
 mod half;
 #[cfg(feature = "hub")]
 mod hub;
 mod inputs;
+pub(crate) mod int8;
 mod kl;
 mod locate;
+mod ltx;
 mod patches;
 mod range;
 mod store;
+mod taehv;
 mod tiny;
 mod video;
 mod wan;
@@ -91,6 +96,9 @@ impl Model {
         let range = match self.range {
             SamplerRange::Native(_) => SamplerRange::Native(Some(scaling.reversed())),
             SamplerRange::Converted(_) => SamplerRange::Converted(scaling.reversed()),
+            SamplerRange::Preview(_) | SamplerRange::Unnamed(_) => {
+                SamplerRange::Preview(Some(vec![scaling.reversed()]))
+            }
             _ => SamplerRange::Scaled(scaling),
         };
         Self { range, ..self }
@@ -99,7 +107,7 @@ impl Model {
     /// Whether the model's own latents are in the sampler's range, as those of the tiny autoencoders are unless
     /// their file holds a scale.
     pub fn uses_sampler_range(&self) -> bool {
-        matches!(self.range, SamplerRange::Native(_))
+        matches!(self.range, SamplerRange::Native(_) | SamplerRange::Preview(_))
     }
 
     /// Whether it is a tiny autoencoder, and no AutoencoderKL.
@@ -159,7 +167,9 @@ impl Model {
             (decoder, encoder) => (decoder.unwrap_or(absent(Side::Decoder)), encoder.unwrap_or(absent(Side::Encoder))),
         };
         let mut model = Self { path: first.path.clone(), decoder, encoder, range: SamplerRange::Unknown, video };
-        if let Some(traits) = &model.video {
+        if model.is_video() && model.is_tiny() {
+            model.range = taehv::unnamed_range(model.latent_channels());
+        } else if let Some(traits) = &model.video {
             model.range = traits.range(model.latent_channels()).map_err(refuse)?;
         } else if let Some((_, half)) = model.either_half() {
             model.range = SamplerRange::read(first, &config, &half.network, model.latent_channels()).map_err(refuse)?;

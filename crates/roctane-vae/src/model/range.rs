@@ -26,6 +26,10 @@ pub(super) enum SamplerRange {
     Native(Option<Scaling>),
     /// A tiny autoencoder that holds this scaling, from a full VAE's range to the sampler's, and so stands in for that VAE.
     Converted(Scaling),
+    /// TAEHV's latents are the sampler's. The scalings, if they are known, bring a full VAE's to it.
+    Preview(Option<Vec<Scaling>>),
+    /// A TAEHV whose family has not been named, so that it can take neither range.
+    Unnamed(String),
     /// Only the caller can tell.
     Unknown,
     /// The files allow several readings, or are damaged. It matters only for a sampler's latent.

@@ -10,6 +10,7 @@ use roctane::{DType, WeightFile};
 use super::catalog::{Catalog, Entry};
 use super::config::Config;
 use super::locate::{self, CONFIG, Choice, PIPELINE_INDEX, STEM, SUBFOLDER};
+use super::video::Statistics;
 use crate::formats::{json, tensors};
 use crate::{Error, Result};
 
@@ -35,14 +36,28 @@ impl Store {
         match (found.next(), found.next()) {
             (None, _) => Ok(None),
             (Some((first, _)), Some((second, _))) => Err(format!("it holds both {first} and {second}; keep one")),
-            (Some((full, entry)), None) if entry.shape.iter().product::<usize>() != count => {
-                Err(format!("{full} has the shape {:?}, but needs {count} values", entry.shape))
-            }
-            (Some((full, entry)), None) => match tensors::read(&self.files[entry.file], full) {
-                Ok(array) => Ok(Some(array.values)),
-                Err(Error::File { problem, .. }) => Err(problem),
-                Err(error) => Err(error.to_string()),
-            },
+            (Some((full, _)), None) => self.values(full, count),
+        }
+    }
+
+    /// The means and the deviations of `count` channels, from the tensors of those two `names` under `prefix`.
+    pub fn statistics(&self, prefix: &str, names: [&str; 2], count: usize) -> std::result::Result<Statistics, String> {
+        let [means, deviations] = names.map(|name| self.values(&format!("{prefix}{name}"), count));
+        match (means?, deviations?) {
+            (Some(_), None) | (None, Some(_)) => Err(format!("it holds only one of {names:?}; download it again")),
+            (means, deviations) => Ok(means.zip(deviations)),
+        }
+    }
+
+    fn values(&self, name: &str, count: usize) -> std::result::Result<Option<Vec<f32>>, String> {
+        let Some(entry) = self.catalog.0.get(name) else { return Ok(None) };
+        if entry.shape.iter().product::<usize>() != count {
+            return Err(format!("{name} has the shape {:?}, but needs {count} values", entry.shape));
+        }
+        match tensors::read(&self.files[entry.file], name) {
+            Ok(array) => Ok(Some(array.values)),
+            Err(Error::File { problem, .. }) => Err(problem),
+            Err(error) => Err(error.to_string()),
         }
     }
 

@@ -3,7 +3,11 @@
 use super::Model;
 use super::range::{self, SamplerRange};
 use crate::formats::{self, MAX_FRAMES, host};
+use crate::graph::transformer::frames_of;
 use crate::{Error, LatentRange, Result, Scaling, VideoLatent};
+
+/// The mean and the deviation of each channel, from which the sampler's range is normalised, if they are known.
+pub(super) type Statistics = Option<(Vec<f32>, Vec<f32>)>;
 
 /// What a video family's network does not show.
 #[derive(Clone, Debug)]
@@ -11,8 +15,7 @@ pub(super) struct Traits {
     pub family: &'static str,
     /// Whether ComfyUI's latents are in the sampler's range.
     pub comfy_is_scaled: bool,
-    /// The mean and the deviation of each channel, from which the sampler's range is normalised.
-    pub statistics: Option<(Vec<f32>, Vec<f32>)>,
+    pub statistics: Statistics,
 }
 
 impl Traits {
@@ -39,7 +42,8 @@ impl Model {
         self.video.as_ref().map_or(still, |traits| traits.family)
     }
 
-    /// The frames that each latent frame after the first stands for: 1 for a VAE of stills.
+    /// The frames that each latent frame after the first stands for: 1 for a VAE of stills. In MiniMax H3, every fifth
+    /// stands for one.
     pub fn temporal_factor(&self) -> usize {
         self.either_half().map_or(1, |(_, half)| half.network.time_factor)
     }
@@ -58,6 +62,14 @@ impl Model {
             refuse(format!("{path} takes only stills; give them as a batch"))
         } else if !(1..=MAX_FRAMES).contains(&frames) {
             refuse(format!("the limits are 1 and {MAX_FRAMES}"))
+        } else if self.has_transformer() {
+            let latents = (1..=frames).find(|&latents| frames_of(latents) >= frames).unwrap_or(1);
+            let (fewer, more) = (frames_of(latents - 1), frames_of(latents));
+            if more == frames {
+                Ok(latents)
+            } else {
+                refuse(format!("the nearest that {path} makes are {fewer} or {more}"))
+            }
         } else if let excess @ 1.. = (frames - 1) % factor {
             let (fewer, more) = (frames - excess, frames - excess + factor);
             refuse(format!("{path} takes {factor}n + 1; cut it to {fewer}, or extend it to {more}"))
@@ -75,7 +87,8 @@ impl Model {
     pub(crate) fn decoded_clip_shape_of(&self, shape: [usize; 5]) -> Result<[usize; 5]> {
         let [batch, channels, frames, height, width] = self.check_clips(shape)?;
         let [_, channels, height, width] = self.decoded_shape_of([1, channels, height, width])?;
-        let decoded = (frames - 1).saturating_mul(self.temporal_factor()).saturating_add(1);
+        let even = (frames - 1).saturating_mul(self.temporal_factor()).saturating_add(1);
+        let decoded = if self.has_transformer() { frames_of(frames) } else { even };
         self.latent_frames(decoded)?;
         Ok([batch, channels, decoded, height, width])
     }
@@ -124,6 +137,10 @@ impl Model {
 
     fn range_of(&self, latent: &VideoLatent) -> LatentRange {
         if latent.from_comfy && self.comfy_is_scaled() { LatentRange::Sampler } else { latent.range() }
+    }
+
+    fn has_transformer(&self) -> bool {
+        self.decoder.as_ref().is_ok_and(|half| half.network.transformer.is_some())
     }
 
     fn comfy_is_scaled(&self) -> bool {

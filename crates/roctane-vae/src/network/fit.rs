@@ -3,6 +3,7 @@
 use roctane::Plan;
 
 use super::ends::Shapes;
+use super::transformer::Groups;
 use crate::Result;
 use crate::tiling::{Course, Problem, Schedule, Staging, Timeline};
 
@@ -35,6 +36,7 @@ const LEEWAY: f64 = 1.25;
 pub(super) enum Work {
     Stills(Schedule),
     Clips(Course),
+    Tiles(Groups),
 }
 
 impl Work {
@@ -42,6 +44,7 @@ impl Work {
         match self {
             Self::Stills(schedule) => schedule.tiles(),
             Self::Clips(course) => course.tiles(),
+            Self::Tiles(groups) => groups.tiles,
         }
     }
 
@@ -50,6 +53,7 @@ impl Work {
         match self {
             Self::Stills(schedule) => schedule.seconds() * shapes.input[0].div_ceil(schedule.images) as f64,
             Self::Clips(course) => course.seconds * shapes.clips as f64,
+            Self::Tiles(groups) => groups.seconds * shapes.clips as f64,
         }
     }
 }
@@ -66,7 +70,7 @@ pub(super) struct Fit {
 }
 
 impl Fit {
-    fn new(work: Work, is_best: bool, room: usize, rehearse: Rehearse) -> Result<Self> {
+    pub fn new(work: Work, is_best: bool, room: usize, rehearse: Rehearse) -> Result<Self> {
         let plan = rehearse(&work, room)?;
         tracing::trace!(room, ?plan, tiles = work.tiles(), "rehearsed");
         Ok(Self { work, plan, is_best })

@@ -12,6 +12,7 @@ mod plans;
 mod slots;
 mod step;
 mod stream;
+mod transformer;
 pub(crate) mod turns;
 mod widening;
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use roctane::{Activation, DType, Device, Filter, FilterOptions, Tensor};
 
+use super::transformer;
 use crate::graph::{Conv, Op, Param, PixelNorm, Rectifier, Shuffle, Step, Stored, Weight};
 use crate::model::{Half, Weights};
 use crate::{Error, Progress, Result};
@@ -16,32 +17,45 @@ pub(super) struct Parameters {
     filters: Vec<Vec<Filter>>,
     /// The norms' weights and biases, and the rectifiers' slopes.
     vectors: HashMap<usize, Tensor>,
+    /// All of a transformer's, which `offload` may stream.
+    kept: HashMap<usize, roctane::Weight>,
 }
 
 impl Parameters {
     /// Nothing that is kept shares memory with the tensors as they were loaded, so those are freed on return.
     pub fn load(device: &Device, half: &Half, dtype: DType, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
         Self::prepare(&device.for_weights(), half, dtype, progress).map_err(|error| match error {
-            Error::Runtime(error) if error.is_out_of_memory() => {
-                Error::NoRoomForWeights { bytes: count(half) * dtype.size(), dtype }
-            }
+            Error::Runtime(error) if error.is_out_of_memory() => Error::NoRoomForWeights {
+                bytes: count(half) * dtype.size(),
+                dtype,
+                can_stream: half.network.transformer.is_some(),
+            },
             other => other,
         })
     }
 
     fn prepare(device: &Device, half: &Half, dtype: DType, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
+        if let Some(model) = &half.network.transformer {
+            let (kept, zero) = (transformer::load(device, half, model, dtype, progress)?, zeros(device, &[1], dtype)?);
+            return Ok(Self { dtype, zero, filters: Vec::new(), vectors: HashMap::new(), kept });
+        }
         let dtype_of = |stored: &Stored| if stored.shape.len() == 1 { DType::F32 } else { dtype };
         let loaded = half.load(device, dtype_of, progress)?;
         let (steps, params) = (&half.network.steps, &half.network.params);
         let filters = |step| convs(step).map(|conv| filter(device, (&loaded, params), conv, dtype)).collect();
         let filters = steps.iter().map(filters).collect::<Result<_>>()?;
         let vectors = gather(device, &loaded, &steps.iter().flat_map(vectors).collect::<Vec<_>>())?;
-        Ok(Self { dtype, zero: zeros(device, &[1], dtype)?, filters, vectors })
+        Ok(Self { dtype, zero: zeros(device, &[1], dtype)?, filters, vectors, kept: HashMap::new() })
     }
 
     /// A step's convolution, or attention's query, key, value and output. Those of its residuals follow.
     pub fn filters(&self, step: usize) -> &[Filter] {
         &self.filters[step]
+    }
+
+    /// A transformer's tensor, for one op or a few in a row.
+    pub fn lend(&self, device: &Device, param: Param) -> Result<Tensor> {
+        Ok(device.lend(&self.kept[&param.0])?)
     }
 
     pub fn vector(&self, param: Param) -> &Tensor {

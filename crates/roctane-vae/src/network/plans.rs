@@ -5,11 +5,11 @@ use std::sync::Arc;
 use roctane::{ALIGNMENT, Available, DType, Device, MemoryLimit};
 
 use super::ends::{Ends, Port, Shapes, check_finite};
-use super::fit::{self, Fit, Work};
+use super::fit::{self, Fit, Rehearse, Work};
 use super::pace::Pace;
 use super::parameters::Parameters;
 use super::step::Runner;
-use super::{Callback, Engine, lock, no_room};
+use super::{Callback, Engine, lock, no_room, transformer};
 use crate::tiling::{Geometry, Problem, Speed};
 use crate::{Error, Report, Result};
 
@@ -81,7 +81,9 @@ impl Engine {
                 }
                 Err(error) => return Err(error),
                 Ok(reserved) => {
-                    if let (Work::Clips(_), Ends::Device { output: Some(output), .. }) = (&fit.work, &ends) {
+                    if let (Work::Clips(_) | Work::Tiles(_), Ends::Device { output: Some(output), .. }) =
+                        (&fit.work, &ends)
+                    {
                         check_finite(&self.device, output, parameters.dtype)?;
                     }
                     return self.report(&fit, parameters.dtype, available, reserved);
@@ -111,11 +113,15 @@ impl Engine {
             Some(known) => known,
             None => {
                 let problem = self.problem(task)?;
-                let fit = if self.half.network.is_still() { fit::stills } else { fit::clips };
-                let fit = fit(&problem, shapes.input[0], room, &mut |work, room| {
+                let rehearse: Rehearse = &mut |work, room| {
                     let port = Port::new(ends, shapes, true);
                     self.device.plan_within(room, |device| job(device, parameters, &problem, port, work, None))
-                })?;
+                };
+                let fit = match &self.half.network.transformer {
+                    Some(model) => transformer::fit(model, shapes, problem.speed, room, rehearse)?,
+                    None if self.half.network.is_still() => fit::stills(&problem, shapes.input[0], room, rehearse)?,
+                    None => fit::clips(&problem, shapes.input[0], room, rehearse)?,
+                };
                 tracing::debug!(room, plan = ?fit.plan, tiles = fit.work.tiles(), "chose a plan");
                 Remembered { task, room, fit: Arc::new(fit) }
             }
@@ -150,5 +156,6 @@ fn job(
     match work {
         Work::Stills(schedule) => runner.run_stills(schedule),
         Work::Clips(course) => runner.run_clips(problem, course),
+        Work::Tiles(groups) => runner.run_tiles(*groups),
     }
 }

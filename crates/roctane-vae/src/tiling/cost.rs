@@ -25,7 +25,7 @@ const FULL_LAUNCH: f64 = 8.0;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Speed {
     units: f64,
-    flop_per_second: f64,
+    pub flop_per_second: f64,
 }
 
 impl Speed {

@@ -67,11 +67,7 @@ fn read(catalog: &Catalog, names: &Names, config: &Config) -> Result<(Network, T
         (true, true) => "Wan 2.2",
         (true, false) => "Qwen-Image 2.1",
     };
-    let statistics =
-        match (config.get::<Option<_>>("latents_mean")?.flatten(), config.get::<Option<_>>("latents_std")?.flatten()) {
-            (None, None) => statistics(latent),
-            (means, deviations) => Some((means.unwrap_or_default(), deviations.unwrap_or_default())),
-        };
+    let statistics = config.statistics()?.or_else(|| statistics(latent));
     Ok((network, Traits { family, comfy_is_scaled: false, statistics }))
 }
 
