@@ -14,6 +14,7 @@ mod indexing;
 mod layers;
 mod models;
 mod networks;
+mod offload;
 mod patterns;
 mod pointwise;
 mod pretrained;
