@@ -15,6 +15,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import offload
+
 OPS = ["products", "rows", "quantized", "attention", "pointwise", "tiny", "load"]
 FLUX = ["flux", "flux_fp8", "flux_q4k", "flux_lora", "flux_lora_kohya"]
 MODELS = [*FLUX, "sdxl", "sd15", "t5", "llama", "esrgan", "vae"]
@@ -134,7 +136,7 @@ def parse_arguments() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(OPS + MODELS)} (default: all)")
+    add("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(OPS + MODELS)} (default: all), or offload alone")
     add("--binary", help="a candle-bench that is built already (default: cargo builds it)")
     add("--also", action="append", default=[], type=settings, metavar="NAME=VALUE", help="rerun with these variables")
     add("--peer", choices=["none", "eager", "compiled"], default="compiled", help="compiled runs eager too")
@@ -142,7 +144,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="also write every figure and every kernel there")
     add("--small", action="store_true", help="sizes for the simulator, with no peer")
     args = parser.parse_args()
-    if unknown := set(args.jobs) - set(OPS + MODELS):
+    if unknown := set(args.jobs) - set(OPS + MODELS) - ({"offload"} if len(args.jobs) == 1 else set()):
         parser.error(f"there is no job {unknown.pop()}")
     return args
 
@@ -152,7 +154,11 @@ def main() -> None:
     cargo = ["cargo", "run", "--quiet", "--release", f"--manifest-path={MANIFEST}", "--package=candle-bench", "--"]
     files, peer = tempfile.TemporaryDirectory(), None
     run = Run([*([args.binary] if args.binary else cargo), f"--files={files.name}", *["--small"] * args.small])
-    if args.peer != "none" and not args.small:
+    has_peer = args.peer != "none" and not args.small
+    if args.jobs == ["offload"]:
+        with files:
+            return offload.run(run.command, args.small, has_peer, table)
+    if has_peer:
         # It imports its libraries meanwhile, and leaves the GPU alone until it is sent the cases.
         command = [sys.executable, str(HERE / "torch_pipelines.py"), args.peer]
         peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

@@ -1,9 +1,11 @@
 //! Weights that code with no graph keeps and borrows.
 
 use roctane::{LoadOptions, Weight};
+use roctane_vae::Precision;
 use rstest::rstest;
 
 use super::*;
+use crate::vae::{Case, seeded_latent};
 
 #[rstest]
 fn a_planned_job_borrows_weights_outside_its_peak(
@@ -29,6 +31,21 @@ fn a_planned_job_borrows_weights_outside_its_peak(
     assert!(plan.peak_bytes() < LAYER && device.memory().streamed == 0);
     (0..3).for_each(|_| assert_eq!(device.run(&plan, job).unwrap(), expected));
     assert_eq!(device.memory().streamed > 0, card.1 == "offload");
+}
+
+#[test]
+fn a_decode_counts_on_the_room_of_a_model_that_fills_the_card() {
+    let (case, (_, graph)) = (Case::named("tiny"), small_card());
+    let decoder = case.decoder(graph.device(), Precision::F32);
+    let plan = || decoder.plan([1, 4, 6, 6], None).unwrap().planned_bytes;
+    let (alone, layers) = (plan(), uploaded(&graph, 0..LAYERS).unwrap());
+    (0..3).for_each(|_| drop(pass(&graph, &layers).unwrap()));
+    let before = graph.device().memory().offloaded;
+    assert!(alone > LAYER && plan() == alone, "{alone}");
+    assert_eq!(decoder.decode(&seeded_latent([1, 4, 6, 6])).unwrap().1.planned_bytes, alone);
+    assert!(graph.device().memory().offloaded > before);
+    case.check(&decoder);
+    assert_eq!(pass(&graph, &layers).unwrap(), resident(0..LAYERS));
 }
 
 #[test]

@@ -178,6 +178,20 @@ fn an_idle_model_gives_way_to_one_that_repeats_and_that_to_working_memory() {
 }
 
 #[test]
+fn a_decode_between_the_loops_pins_nothing_more_once_they_have_settled() {
+    let machine = support::machine(&["gfx1100,memory=4MiB"]);
+    let (graph, file) = (graph_of(offloading(&machine)), saved(0..60));
+    let layers = loaded(&graph, &file, 0..60).unwrap();
+    let pictures = [(); 4].map(|()| {
+        (0..3).for_each(|_| drop(pass(&graph, &layers).unwrap()));
+        let stats = graph.device().memory();
+        drop(graph.device().empty(&[8 * LAYER], DType::U8).unwrap());
+        (stats.pinned_weights, stats.offloaded)
+    });
+    assert!(pictures[2] == pictures[3] && pictures[3].1 <= pictures[0].1 + LAYER, "{pictures:?}");
+}
+
+#[test]
 fn a_request_that_cannot_fit_is_refused_and_moves_no_weight() {
     let (_, graph) = small_card();
     let _layers = uploaded(&graph, 0..8).unwrap();

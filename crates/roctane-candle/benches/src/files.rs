@@ -20,16 +20,21 @@ const RANK: usize = 32;
 /// A tensor: its name, type and shape, the size of a value, and the bytes that it repeats.
 struct Stored<'a>(String, &'static str, Vec<usize>, usize, &'a [u8]);
 
-fn write(tensors: &[Stored], mut out: impl Write) -> std::io::Result<()> {
-    let len = |Stored(_, _, shape, size, _): &Stored| shape.iter().product::<usize>() * size;
+/// All that comes before the values of tensors with these names, types, shapes and lengths.
+pub fn header<'a>(tensors: impl Iterator<Item = (&'a String, &'a str, &'a Vec<usize>, usize)>) -> Vec<u8> {
     let (mut header, mut end) = (json!({}), 0);
-    for tensor @ Stored(name, dtype, shape, ..) in tensors {
-        header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + len(tensor)] });
-        end += len(tensor);
+    for (name, dtype, shape, len) in tensors {
+        header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + len] });
+        end += len;
     }
     let header = header.to_string();
     let header = format!("{header}{}", " ".repeat(header.len().next_multiple_of(8) - header.len()));
-    out.write_all(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat())?;
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()
+}
+
+fn write(tensors: &[Stored], mut out: impl Write) -> std::io::Result<()> {
+    let len = |Stored(_, _, shape, size, _): &Stored| shape.iter().product::<usize>() * size;
+    out.write_all(&header(tensors.iter().map(|tensor| (&tensor.0, tensor.1, &tensor.2, len(tensor)))))?;
     for tensor @ Stored(.., bytes) in tensors {
         for start in (0..len(tensor)).step_by(bytes.len()) {
             out.write_all(&bytes[..bytes.len().min(len(tensor) - start)])?;

@@ -6,6 +6,7 @@ mod esrgan;
 mod files;
 mod measure;
 mod models;
+mod offload;
 mod ops;
 mod weights;
 
@@ -55,6 +56,14 @@ enum Job {
     Esrgan,
     /// Stable Diffusion's VAE at 1024 px, in bf16.
     Vae,
+    /// Writes FLUX.1 and T5-XXL in bf16 to `--files`, for the next three.
+    OffloadFiles,
+    /// `VarBuilder` beside the runtime's loader, on that FLUX.1.
+    OffloadLoad,
+    /// A step of it, with the figures of its streaming.
+    OffloadFlux,
+    /// T5, four steps and a decode, three times over.
+    OffloadPipeline,
 }
 
 #[derive(Parser)]
@@ -72,6 +81,7 @@ struct Args {
 fn main() -> Result<()> {
     let args = Args::parse();
     let bench = &Bench::open(args.small)?;
+    let folder = args.files.as_deref().unwrap_or(".".as_ref());
     match args.job {
         Job::Products => ops::products(bench),
         Job::Rows => ops::rows(bench),
@@ -91,5 +101,9 @@ fn main() -> Result<()> {
         Job::Llama => models::llama(bench),
         Job::Esrgan => esrgan::run(bench),
         Job::Vae => models::vae(bench),
+        Job::OffloadFiles => offload::files(bench, folder),
+        Job::OffloadLoad => offload::load(bench, folder),
+        Job::OffloadFlux => offload::flux(bench, folder),
+        Job::OffloadPipeline => offload::pipeline(bench, folder),
     }
 }

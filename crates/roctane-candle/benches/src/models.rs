@@ -19,6 +19,29 @@ use crate::files;
 use crate::measure::Bench;
 use crate::weights::{drawn, entries_of, gguf};
 
+pub fn flux_config(bench: &Bench) -> flux::model::Config {
+    flux::model::Config {
+        depth: bench.size(19, 1),
+        depth_single_blocks: bench.size(38, 1),
+        hidden_size: bench.size(3072, 256),
+        num_heads: bench.size(24, 2),
+        context_in_dim: bench.size(4096, 256),
+        ..flux::model::Config::dev()
+    }
+}
+
+pub fn t5_config(bench: &Bench) -> t5::Config {
+    t5::Config {
+        vocab_size: bench.size(32_128, 8),
+        d_model: bench.size(4096, 256),
+        d_ff: bench.size(10240, 64),
+        num_layers: bench.size(24, 1),
+        num_heads: bench.size(64, 2),
+        feed_forward_proj: t5::ActivationWithOptionalGating { gated: true, activation: Activation::NewGelu },
+        ..Default::default()
+    }
+}
+
 pub fn vae(bench: &Bench) -> Result<()> {
     let config = AutoEncoderKLConfig {
         block_out_channels: [128, 256, 512, 512].map(|channels| bench.size(channels, 32)).into(),
@@ -73,14 +96,7 @@ pub enum Flux<'a> {
 
 /// The quantized model takes f32, as Candle's example gives it.
 pub fn flux(bench: &Bench, weights: Flux) -> Result<()> {
-    let config = flux::model::Config {
-        depth: bench.size(19, 1),
-        depth_single_blocks: bench.size(38, 1),
-        hidden_size: bench.size(3072, 256),
-        num_heads: bench.size(24, 2),
-        context_in_dim: bench.size(4096, 256),
-        ..flux::model::Config::dev()
-    };
+    let config = flux_config(bench);
     let (device, entries) = (&bench.device, entries_of(|weights| flux::model::Flux::new(&config, weights).map(drop))?);
     let (name, peer, dtype) = match weights {
         Flux::Bf16 => ("flux", "flux", DType::BF16),
@@ -121,15 +137,7 @@ pub fn flux(bench: &Bench, weights: Flux) -> Result<()> {
 }
 
 pub fn t5(bench: &Bench) -> Result<()> {
-    let config = t5::Config {
-        vocab_size: bench.size(32_128, 8),
-        d_model: bench.size(4096, 32),
-        d_ff: bench.size(10240, 64),
-        num_layers: bench.size(24, 1),
-        num_heads: bench.size(64, 2),
-        feed_forward_proj: t5::ActivationWithOptionalGating { gated: true, activation: Activation::NewGelu },
-        ..Default::default()
-    };
+    let config = t5_config(bench);
     let mut encoder = t5::T5EncoderModel::load(drawn(DType::BF16, &bench.device), &config)?;
     let ids = Tensor::arange(0, bench.size(512, 8) as u32, &bench.device)?.unsqueeze(0)?;
     bench.model("t5", 7, || encoder.forward(&ids))

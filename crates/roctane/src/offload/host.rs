@@ -48,7 +48,7 @@ impl Pinning {
 }
 
 impl Entry {
-    fn is_pinned(&self) -> bool {
+    pub fn is_pinned(&self) -> bool {
         self.copy.as_ref().is_some_and(HostCopy::is_pinned)
     }
 

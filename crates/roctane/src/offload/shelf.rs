@@ -197,11 +197,13 @@ impl Shelf {
         }
     }
 
-    /// Takes one of the weights that are `allowed` off the card, an idle one if it can. It is false if none can leave.
+    /// Takes one of the weights that are `allowed` off the card. It is false if none can leave.
+    ///
+    /// An idle one goes first, and then one that is pinned already, since pinning takes far longer than any copy.
     pub fn demote_one(&mut self, context: &Context, allowed: impl Fn(&Entry) -> bool) -> Result<bool> {
         let is_idle = |entry: &Entry| self.laps.has_passed_over(entry.used.unwrap_or(entry.loaded));
         let candidates = self.entries.iter().filter(|(_, entry)| entry.can_leave() && allowed(entry));
-        match candidates.max_by_key(|&(&id, entry)| (is_idle(entry), rank(id))) {
+        match candidates.max_by_key(|&(&id, entry)| (is_idle(entry), entry.is_pinned(), rank(id))) {
             Some((&id, _)) => self.demote(context, id).map(|()| true),
             None => Ok(false),
         }
