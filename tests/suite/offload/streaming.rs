@@ -116,15 +116,15 @@ fn a_tensor_that_is_held_keeps_its_values_while_the_ring_goes_round() {
 
 #[test]
 fn a_weight_that_is_longer_than_the_ring_is_streamed_too() {
-    let ((_, graph), expected) = (small_card(), resident(0..LAYERS));
-    let values = Seeded::new(3).values(WIDTH * WIDTH * 5);
-    let long = [(); 3].map(|()| weight(&graph, &values, &[values.len()]).unwrap());
-    let layers = uploaded(&graph, 0..LAYERS).unwrap();
-    for long in long.iter().cycle().take(7) {
-        let result = forward(&graph, &layers).inspect(|_| graph.flush().unwrap()).unwrap();
-        assert!(host(&graph, long).unwrap() == values);
-        assert_eq!(host(&graph, &result).unwrap(), expected);
-    }
+    let run = |graph: &Graph| {
+        let long = |seed| weight(graph, &Seeded::new(seed).values(3 * WIDTH * WIDTH), &[3 * WIDTH, WIDTH]).unwrap();
+        let (long, layers) = (Vec::from_iter((0..7).map(long)), uploaded(graph, 0..LAYERS).unwrap());
+        let queue = |_| long.iter().map(|long| forward(graph, [long]).unwrap()).chain(forward(graph, &layers));
+        let results: Vec<_> = (0..3).flat_map(queue).collect();
+        graph.flush().unwrap();
+        results.iter().map(|result| host(graph, result).unwrap()).collect::<Vec<_>>()
+    };
+    assert!(run(&small_card().1) == run(&large_card()));
 }
 
 #[test]
