@@ -11,7 +11,9 @@ pub use roctane;
 use roctane::DeviceOptions;
 pub use roctane_burn_backend::Failure;
 use roctane_burn_backend::{Gpu, Primitive, Roctane};
-pub use roctane_vae::{LatentRange, Model, Options, Padding, Precision, Progress, Report, Scaling};
+pub use roctane_vae::{
+    ClipWriter, Image, LatentRange, Model, Options, Padding, Precision, Progress, Report, Scaling, WriteOptions,
+};
 
 pub use self::vae::{Decoder, Encoder};
 

@@ -6,7 +6,7 @@ use burn_tensor::{DType, Device, Int, Tensor};
 use roctane_burn_backend::Roctane;
 use roctane_vae::any::{AnyDecoder, AnyEncoder};
 
-use crate::{Error, LatentRange, Model, Options, Progress, Report, primitive, runtime, through};
+use crate::{Error, Image, LatentRange, Model, Options, Progress, Report, primitive, runtime, through};
 
 /// Roctane's decoder of a [`Model`] on a `rocm` device: fused throughout, and in exact tiles when memory is short.
 #[derive(Debug)]
@@ -27,6 +27,8 @@ impl Decoder {
 
     /// As [`decode`](Self::decode), and calls `progress` as the GPU advances. A `Break` ends it with an error that
     /// [`is_cancelled`](Error::is_cancelled).
+    ///
+    /// A video VAE takes five axes too, with frames after the channels.
     pub fn decode_with_progress<const D: usize>(
         &self,
         latents: Tensor<D>,
@@ -34,6 +36,21 @@ impl Decoder {
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<(Tensor<D>, Report), Error> {
         through(latents, |latents| self.0.decode(latents, range, Some(&mut progress)))
+    }
+
+    /// Decodes a video VAE's latents, and gives `sink` the frames on the host as they finish: in order, clip after clip,
+    /// with time as the image's batch axis. So the device never holds the clip. [`ClipWriter::write`] is such a sink.
+    ///
+    /// [`ClipWriter::write`]: crate::ClipWriter::write
+    pub fn decode_frames(
+        &self,
+        latents: Tensor<5>,
+        range: LatentRange,
+        sink: impl FnMut(Image) -> roctane_vae::Result<()>,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Report, Error> {
+        let latents = primitive(latents.without_autodiff())?;
+        Ok(self.0.decode_frames(&latents.gpu().observe(|_| latents.get())?, range, sink, progress)?)
     }
 
     /// Decodes a sampler's latents to `U8` pixels with their channels last, as a window takes them. With a tiny
@@ -62,7 +79,7 @@ impl Encoder {
     }
 
     /// Encodes NCHW images from -1 to 1 to the mean of their posterior, in `range` and in their type. A side that is no
-    /// multiple of [`Model::spatial_factor`] is cropped to one, about its centre.
+    /// multiple of [`Model::spatial_factor`] is cropped to one, about its centre. A video VAE takes five axes too.
     ///
     /// No gradient flows through it, and the latents have no autodiff.
     pub fn encode<const D: usize>(&self, images: Tensor<D>, range: LatentRange) -> Result<(Tensor<D>, Report), Error> {

@@ -5,7 +5,9 @@
 mod vae;
 
 use candle_core::{Error, RocmError};
-pub use roctane_vae::{LatentRange, Model, Options, Padding, Precision, Progress, Report, Scaling};
+pub use roctane_vae::{
+    ClipWriter, Image, LatentRange, Model, Options, Padding, Precision, Progress, Report, Scaling, WriteOptions,
+};
 
 pub use self::vae::{Decoder, Encoder};
 

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use candle_core::{Device, Module, Result, RocmDevice, Tensor};
 use roctane_vae::any::{AnyDecoder, AnyEncoder, Watcher};
 
-use crate::{LatentRange, Model, Options, Progress, Report, translate};
+use crate::{Image, LatentRange, Model, Options, Progress, Report, translate};
 
 /// The decoder of a [`Model`] on a `rocm` device. As a [`Module`], it takes latents in the VAE's own range.
 #[derive(Debug)]
@@ -23,6 +23,7 @@ impl Decoder {
     }
 
     /// Decodes NCHW latents to images of their type, nominally from -1 to 1. Neither passes through the host.
+    /// A video VAE takes five axes too, with frames after the channels, and then gives five.
     ///
     /// No gradient flows through it.
     pub fn decode(&self, latents: &Tensor, range: LatentRange) -> Result<(Tensor, Report)> {
@@ -38,6 +39,20 @@ impl Decoder {
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<(Tensor, Report)> {
         self.run(latents, range, Some(&mut progress))
+    }
+
+    /// Decodes a video VAE's latents, and gives `sink` the frames on the host as they finish: in order, clip after clip,
+    /// with time as the image's batch axis. So the device never holds the clip. [`ClipWriter::write`] is such a sink.
+    ///
+    /// [`ClipWriter::write`]: crate::ClipWriter::write
+    pub fn decode_frames(
+        &self,
+        latents: &Tensor,
+        range: LatentRange,
+        sink: impl FnMut(Image) -> roctane_vae::Result<()>,
+        progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Report> {
+        self.decoder.decode_frames(&self.device.view(latents)?, range, sink, progress).map_err(translate)
     }
 
     /// Decodes a sampler's latents to `U8` pixels with their channels last, as a window takes them. With a tiny
@@ -80,7 +95,7 @@ impl Encoder {
     }
 
     /// Encodes NCHW images from -1 to 1 to the mean of their posterior, in `range` and in their type. A side that is no
-    /// multiple of [`Model::spatial_factor`] is cropped to one, about its centre.
+    /// multiple of [`Model::spatial_factor`] is cropped to one, about its centre. A video VAE takes five axes too.
     ///
     /// No gradient flows through it.
     pub fn encode(&self, images: &Tensor, range: LatentRange) -> Result<(Tensor, Report)> {
