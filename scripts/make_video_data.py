@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Writes tests/data/video: what diffusers makes, in f64, of small Wan and Qwen-Image VAEs whose weights are drawn.
 
-The tests draw the same weights and inputs, so only names, shapes and results are stored.
+The tests draw the same weights and inputs, so only names, shapes and results are stored. The folder `small` is a whole
+model with its inputs and results, for the tests of the command and the adapters.
 """
 
 import json
@@ -78,8 +79,23 @@ def write(name: str, kind: str, config: dict[str, Any], latent: list[int], clip:
     (FOLDER / f"{name}.json").write_text(json.dumps(case, separators=(",", ":")) + "\n")
 
 
+def write_small() -> None:
+    model = diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 2, 2, 2], num_res_blocks=1).double().eval()
+    shapes = {key: list(value.shape) for key, value in model.state_dict().items()}
+    halves = {key: weight(seed, key, shape).half() for seed, (key, shape) in enumerate(shapes.items())}
+    model.load_state_dict(halves)
+    model.save_config(FOLDER / "small")
+    save_file(halves, FOLDER / "small/diffusion_pytorch_model.safetensors")
+    latent = drawn(1001, [1, 16, 2, 1, 2])
+    clip = model.decode(latent).sample
+    assert clip.abs().max() < 1, "diffusers clamped it"
+    for name, value in {"latent": latent, "image": clip, "encoded": model.encode(clip).latent_dist.mode()}.items():
+        save_file({name: value.float().contiguous()}, FOLDER / f"small.{name}.safetensors")
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     FOLDER.mkdir(exist_ok=True)
     for entry in MODELS.items():
         write(entry[0], *entry[1])
+    write_small()

@@ -67,3 +67,23 @@ fn a_preview_is_rounded_bytes_with_their_channels_last() {
     let bytes = preview.into_data();
     assert!(bytes.as_bytes().iter().zip(values(expected)).all(|(&byte, level)| (f64::from(byte) - level).abs() < 0.52));
 }
+
+#[test]
+fn a_video_vae_takes_clips_and_streams_frames() {
+    let (model, go_on) = (model("video/small"), |_| ControlFlow::Continue(()));
+    let decoder = Decoder::load(&device(), &model, in_f32()).unwrap();
+    let (latents, clip) = (data::<5>("video/small.latent"), data::<5>("video/small.image"));
+    let (decoded, _) = decoder.decode_with_progress(latents.clone(), LatentRange::Vae, go_on).unwrap();
+    assert!(error(&values(decoded), &values(clip.clone())) <= 1e-4);
+    let (encoded, _) =
+        Encoder::load(&device(), &model, in_f32()).unwrap().encode(clip.clone(), LatentRange::Vae).unwrap();
+    assert!(error(&values(encoded), &values(data::<5>("video/small.encoded"))) <= 1e-4);
+
+    let mut streamed = Vec::new();
+    let sink = |frames: roctane_burn::Image| {
+        streamed.extend(frames.values().iter().copied().map(f64::from));
+        Ok(())
+    };
+    decoder.decode_frames(latents, LatentRange::Vae, sink, go_on).unwrap();
+    assert!(error(&streamed, &values(clip.swap_dims(1, 2))) <= 1e-4);
+}

@@ -67,3 +67,26 @@ fn a_preview_is_rounded_bytes_with_their_channels_last() -> Result<()> {
     assert!(levels.to_scalar::<f32>()? < 0.52);
     Ok(())
 }
+
+#[test]
+fn a_video_vae_takes_clips_and_stills_and_streams_frames() -> Result<()> {
+    let (device, model) = (device(), model("video/small"));
+    let (decoder, encoder) = (Decoder::load(&device, &model, in_f32())?, Encoder::load(&device, &model, in_f32())?);
+    let (latents, clip) = (data("video/small.latent", &device)?, data("video/small.image", &device)?);
+    assert_close(&decoder.forward(&latents)?, &clip, 1e-4);
+    assert_close(&encoder.forward(&clip)?, &data("video/small.encoded", &device)?, 1e-4);
+    let first = |clips: &Tensor| clips.narrow(2, 0, 1)?.squeeze(2);
+    assert_close(&decoder.forward(&first(&latents)?)?, &first(&clip)?, 1e-4);
+    let (scaled, _) = encoder.encode(&clip, LatentRange::Sampler)?;
+    assert_close(&decoder.decode(&scaled, LatentRange::Sampler)?.0, &decoder.forward(&encoder.forward(&clip)?)?, 1e-4);
+
+    let mut values = Vec::new();
+    let sink = |frames: roctane_candle::Image| {
+        values.extend_from_slice(frames.values());
+        Ok(())
+    };
+    let report = decoder.decode_frames(&latents, LatentRange::Vae, sink, |_| ControlFlow::Continue(()))?;
+    assert_close(&Tensor::from_vec(values, (1, 5, 3, 8, 16), &Device::Cpu)?, &clip.transpose(1, 2)?, 1e-4);
+    assert_eq!(decoder.plan(latents.dims(), None)?.flop, report.flop);
+    Ok(())
+}

@@ -58,10 +58,9 @@ impl Batch {
         Ok(Self { jobs, folder: is_folder.then(|| out.to_owned()), protected })
     }
 
-    /// The one file to read, where a fault in it should be found before `model` is downloaded.
-    pub fn input_before(&self, model: &Path) -> Option<&Path> {
-        let [Job { input, .. }] = &self.jobs[..] else { return None };
-        (!model.exists() && !output::is_pipe(input)).then_some(input)
+    /// The one job, where a fault in its files should be found before `model` is downloaded.
+    pub fn job_before(&self, model: &Path) -> Option<&Job> {
+        self.jobs.first().filter(|job| self.folder.is_none() && !model.exists() && !output::is_pipe(&job.input))
     }
 
     /// Reads and checks each input with `prepare`, and gives it to `work`. `load` runs once, for the first good input.

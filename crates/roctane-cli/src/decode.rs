@@ -1,6 +1,6 @@
 //! `roctane decode`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use roctane::{Device, DeviceOptions};
@@ -88,9 +88,9 @@ impl Range {
 pub fn run(args: Args, options: DeviceOptions) -> Result {
     let (range, Pixels { out, format, .. }) = (args.range.of_latents(), &args.pixels);
     let batch = Batch::new(&args.model, &args.latent, out, format.as_deref(), &KINDS)?;
-    let is_small = |input: &&Path| !input.metadata().is_ok_and(|file| file.len() > LARGE_LATENT);
-    if let Some(input) = batch.input_before(&args.model).filter(is_small) {
-        VideoLatent::read(input, range)?;
+    let is_small = |job: &&Job| !job.input.metadata().is_ok_and(|file| file.len() > LARGE_LATENT);
+    if let Some(job) = batch.job_before(&args.model).filter(is_small) {
+        VideoLatent::read(&job.input, range)?;
     }
     let model = args.range.apply(args::open_model(&args.model)?)?;
     let output = |job: &Job, shape: &[usize], text: &[(String, String)], protected: &Protected| {
@@ -103,7 +103,15 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
             args.json,
             |job, protected| {
                 let latent = VideoLatent::read(&job.input, range)?;
-                Ok((output(job, &model.decoded_clip_shape(&latent)?, latent.text(), protected)?, latent))
+                let shape = model.decoded_clip_shape(&latent)?;
+                if !latent.has_frame_axis() && model.temporal_factor() > 1 {
+                    tracing::warn!(
+                        "{} has no axis of frames, so it is decoded as stills; if it is an image model's, such as \
+                         FLUX's, the picture will be wrong",
+                        job.input.display()
+                    );
+                }
+                Ok((output(job, &shape, latent.text(), protected)?, latent))
             },
             || args.compute.load(options.clone(), |device| VideoDecoder::load(device, &model, load_options())),
             |(device, decoder), (output, latent), _| clips(device, decoder, &latent, output),

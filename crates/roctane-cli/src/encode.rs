@@ -54,8 +54,9 @@ pub struct Args {
 
 pub fn run(args: Args, options: DeviceOptions) -> Result {
     let batch = Batch::new(&args.model, &args.image, &args.out, args.format.as_deref(), &KINDS)?;
-    if let Some(input) = batch.input_before(&args.model) {
-        ClipReader::open(input, None)?;
+    if let Some(job) = batch.job_before(&args.model) {
+        Latent::check_writable(&job.out)?;
+        ClipReader::open(&job.input, None)?;
     }
     let model = args::open_model(&args.model)?;
     let load_options = || args.compute.load_options().padding(args.padding);

@@ -167,6 +167,9 @@ fn no_room_for_weights(bytes: usize, dtype: DType, can_stream: bool) -> String {
 }
 
 fn no_room(least: usize, available: usize, limit: MemoryLimit) -> String {
+    // No one means so few bytes: `16` stood for 16 GB, and `8192` for as many MB.
+    let hint =
+        if limit == MemoryLimit::Budget && available < 1 << 16 { " (a size with no unit is in bytes)" } else { "" };
     let (least, available) = (ByteSize(least).exact(), ByteSize(available).exact());
     let (source, remedy) = match limit {
         MemoryLimit::Budget => ("the memory budget is", "raise the budget to that"),
@@ -174,7 +177,8 @@ fn no_room(least: usize, available: usize, limit: MemoryLimit) -> String {
         _ => ("the device has only", "close other GPU programs"),
     };
     format!(
-        "even the smallest tiles need {least}, but {source} {available}; {remedy}, or use a smaller image (out of memory)"
+        "even the smallest tiles need {least}, but {source} {available}{hint}; {remedy}, or use a smaller image \
+         (out of memory)"
     )
 }
 

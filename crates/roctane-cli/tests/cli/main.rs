@@ -3,6 +3,7 @@
 mod batches;
 mod bench;
 mod cases;
+mod clips;
 mod convolutions;
 mod family;
 mod hub;

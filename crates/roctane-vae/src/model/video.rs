@@ -81,6 +81,14 @@ impl Model {
     /// The shape of the clips that `latent` decodes to, or why this model cannot decode it.
     pub fn decoded_clip_shape(&self, latent: &VideoLatent) -> Result<[usize; 5]> {
         let shape = self.decoded_clip_shape_of(latent.shape())?;
+        if latent.from_comfy && !latent.has_frame_axis && self.temporal_factor() > 1 {
+            return Err(Error::Input(format!(
+                "the latent has four axes, but ComfyUI saves five for {} ({}); it is an image model's with as many \
+                 channels, such as FLUX's, so use that model's VAE",
+                self.path.display(),
+                self.family()
+            )));
+        }
         self.clip_scalings(latent).map(|_| shape)
     }
 
