@@ -67,12 +67,12 @@ struct Row {
 
 pub fn run(job: Job, args: Args, options: DeviceOptions, as_json: bool) -> Result {
     let model = args.model.as_deref().map(args::open_model).transpose()?;
-    let device = args.compute.open(options)?;
     let source = match job {
         Job::Decode => Source::Decoder(model.map_or_else(|| seeded::stable_diffusion(Direction::Decode), Ok)?),
         Job::Encode => Source::Encoder(model.map_or_else(|| seeded::stable_diffusion(Direction::Encode), Ok)?),
     };
     let shapes = args.size.iter().map(|&size| source.input_shape(size, args.extent)).collect::<Result<Vec<_>>>()?;
+    let device = args.compute.open(options)?;
     let (load, network) = timed(&device, || source.load(&device, args.compute.load_options()))?;
     if !as_json {
         terminal::print(format_args!("{device}: loaded in {:.1} ms; batch of {}", load * 1e3, args.extent.batch))?;

@@ -130,7 +130,7 @@ fn a_video_vae_is_tuned() {
     let mut tune = folder.roctane(&format!("tune {MODEL} --size 8 --frames 5 --json"));
     let report = tune.env("ROCTANE_TUNING", "tuning.json").json(0);
     assert!(report["convolutions"].as_array().unwrap().len() > 5, "{report}");
-    assert_eq!(folder.names(), ["tuning.json"]);
+    assert!(fs::read_to_string(folder.path("tuning.json")).unwrap().contains("builtin"));
 }
 
 #[cfg(target_os = "linux")]
