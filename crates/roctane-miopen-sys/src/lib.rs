@@ -1,4 +1,4 @@
-//! Raw bindings to MIOpen, rocBLAS and hipBLASLt, loaded at run time, in the manner of [`roctane_hip_sys`].
+//! Raw bindings to MIOpen, rocBLAS, hipBLASLt and RCCL, loaded at run time, in the manner of [`roctane_hip_sys`].
 //!
 //! - **Only MIOpen's immediate mode is bound.** Its Find calls time every solver, the naive one included, which takes
 //!   minutes for each new image size.
@@ -25,6 +25,7 @@
 mod constants;
 mod hipblaslt;
 mod miopen;
+mod rccl;
 mod rocblas;
 mod tensile;
 mod types;
@@ -32,6 +33,7 @@ mod types;
 pub use constants::*;
 pub use hipblaslt::*;
 pub use miopen::{Miopen, miopen_signatures};
+pub use rccl::*;
 pub use rocblas::{Rocblas, rocblas_signatures};
 pub use tensile::TensileFiles;
 pub use types::*;

@@ -5,7 +5,7 @@
 //!   builtins in their lane layouts.
 //! - **It is as unkind as HIP's contract allows.** Work waits in its queue until something needs it, and then runs in
 //!   the least expected legal order. Fresh memory is full of NaNs. What a driver might tolerate by luck is an error.
-//! - **MIOpen and rocBLAS have stand-ins,** which check their arguments, compute plainly, and can be absent or broken.
+//! - **AMD's libraries have stand-ins,** which check their arguments, compute plainly, and can be absent or broken.
 //! - **A [`Machine`] is a value.** Any number of them live in one process, each with its own [`Counts`] and faults.
 //!
 //! ```

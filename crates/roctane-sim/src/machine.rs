@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use roctane_hip_sys::{Hip, Hiprtc, Provider, hipErrorIllegalAddress};
-use roctane_miopen_sys::{HipblasLt, Miopen, Rocblas, TensileFiles};
+use roctane_miopen_sys::{HipblasLt, Miopen, Rccl, Rocblas, TensileFiles};
 
 use crate::state::{State, lock};
 use crate::{Counts, DeviceSpec, api};
@@ -42,6 +42,7 @@ pub(crate) struct Libraries {
     miopen: bool,
     rocblas: bool,
     hipblaslt: bool,
+    rccl: bool,
     pub epilogues: bool,
     tf32: bool,
     pub miopen_version: [usize; 3],
@@ -54,6 +55,7 @@ impl Default for Libraries {
             miopen: true,
             rocblas: true,
             hipblaslt: true,
+            rccl: true,
             epilogues: true,
             tf32: false,
             miopen_version: [3, 4, 0],
@@ -100,6 +102,11 @@ impl MachineBuilder {
     /// Leaves hipBLASLt out of the install.
     pub fn without_hipblaslt(self) -> Self {
         Self { libraries: Libraries { hipblaslt: false, ..self.libraries }, ..self }
+    }
+
+    /// Leaves RCCL out of the install.
+    pub fn without_rccl(self) -> Self {
+        Self { libraries: Libraries { rccl: false, ..self.libraries }, ..self }
     }
 
     /// Makes hipBLASLt offer no algorithm for a product with a bias or an activation.
@@ -173,6 +180,11 @@ impl Machine {
         let covered = state.devices.iter().filter(|device| device.spec.has_hipblaslt_file());
         let names = covered.map(|device| format!("TensileLibrary_lazy_{}.dat", device.spec.arch.processor)).collect();
         state.libraries.hipblaslt.then_some((table, TensileFiles { folder: Some("hipblaslt/library".into()), names }))
+    }
+
+    /// The machine's RCCL, if it has one.
+    pub fn rccl(&self) -> Option<Rccl> {
+        Rccl::new(self.provider()).ok().filter(|_| lock(&self.0.0).libraries.rccl)
     }
 
     /// The counters as they stand. Reading them runs no queued work.

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_uint};
 
 use roctane_hip_sys::*;
 
-use super::{call, put, require_flags};
+use super::{call, put, require_flags, waiting_call};
 use crate::DeviceSpec;
 use crate::execute::{MAX_GRID, MAX_THREADS};
 use crate::state::{fail, misuse};
@@ -65,8 +65,8 @@ pub unsafe extern "C" fn hipDeviceGetAttribute(
 }
 
 pub unsafe extern "C" fn hipDeviceSynchronize() -> hipError_t {
-    call("hipDeviceSynchronize", |state| {
-        state.finish_device(Some(state.current()?));
+    waiting_call("hipDeviceSynchronize", |state| {
+        state.finish_device(Some(state.current()?))?;
         state.working().map(drop)
     })
 }

@@ -5,7 +5,7 @@ use std::ptr::with_exposed_provenance_mut;
 
 use roctane_hip_sys::*;
 
-use super::{call, put, require_flags};
+use super::{call, put, require_flags, waiting_call};
 use crate::MemoryReport;
 use crate::state::{Kind, Outcome, State, fail, misuse};
 
@@ -49,11 +49,11 @@ pub unsafe extern "C" fn hipHostMalloc(pointer: *mut *mut c_void, bytes: usize, 
 }
 
 pub unsafe extern "C" fn hipFree(pointer: *mut c_void) -> hipError_t {
-    call("hipFree", |state| state.free(pointer.addr(), false))
+    waiting_call("hipFree", |state| state.free(pointer.addr(), false))
 }
 
 pub unsafe extern "C" fn hipHostFree(pointer: *mut c_void) -> hipError_t {
-    call("hipHostFree", |state| state.free(pointer.addr(), true))
+    waiting_call("hipHostFree", |state| state.free(pointer.addr(), true))
 }
 
 pub unsafe extern "C" fn hipHostGetDevicePointer(

@@ -13,6 +13,7 @@ mod memory;
 mod miopen;
 mod modules;
 mod programs;
+mod rccl;
 mod rocblas;
 mod streams;
 
@@ -21,11 +22,12 @@ use std::ffi::{c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use roctane_hip_sys::*;
-use roctane_miopen_sys::{hipblaslt_signatures, miopen_signatures, rocblas_signatures};
+use roctane_miopen_sys::{hipblaslt_signatures, miopen_signatures, rccl_signatures, rocblas_signatures};
 
-use crate::state::{Failure, Handle, Outcome, State, fail, lock, misuse, new_handle};
+use crate::state::{Failure, Handle, Outcome, State, WOULD_BLOCK, fail, lock, misuse, new_handle};
 
 macro_rules! symbols {
     ($($signatures:ident, $module:ident: $($name:ident)*;)*) => {
@@ -64,7 +66,13 @@ symbols! {
         hipblasLtMatmulDescCreate hipblasLtMatmulDescDestroy hipblasLtMatmulDescSetAttribute
         hipblasLtMatmulPreferenceCreate hipblasLtMatmulPreferenceDestroy hipblasLtMatmulPreferenceSetAttribute
         hipblasLtMatmulAlgoGetHeuristic;
+    rccl_signatures, rccl: ncclGetVersion ncclGetErrorString ncclGetLastError ncclGetUniqueId ncclCommInitRankConfig
+        ncclCommGetAsyncError ncclCommFinalize ncclCommDestroy ncclCommAbort ncclGroupStart ncclGroupEnd ncclAllReduce
+        ncclReduceScatter ncclAllGather ncclBroadcast ncclSend ncclRecv;
 }
+
+/// Longer than the runtime waits for a peer, unless it is told otherwise.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
 
 // Neither has a destructor, so calls still work while a thread's other locals are being dropped.
 thread_local! {
@@ -112,7 +120,10 @@ fn conclude(state: &mut State, name: &str, outcome: Outcome) -> c_int {
 fn attempt(state: &mut State, name: &'static str, injected: c_int, body: impl FnOnce(&mut State) -> Outcome) -> c_int {
     let outcome = match begin(state, name) {
         false => body(state),
-        true if ["Free", "Destroy", "destroy", "Unload"].iter().any(|verb| name.contains(verb)) => {
+        true if ["Free", "Destroy", "destroy", "Unload", "Abort", "GroupEnd"]
+            .iter()
+            .any(|verb| name.contains(verb)) =>
+        {
             body(state).and(fail(injected))
         }
         true => fail(injected),
@@ -122,12 +133,31 @@ fn attempt(state: &mut State, name: &'static str, injected: c_int, body: impl Fn
 
 /// A call of HIP.
 fn call(name: &'static str, body: impl FnOnce(&mut State) -> Outcome) -> hipError_t {
+    let run = |machine: &Mutex<State>| hip_attempt(&mut lock_as_caller(machine), name, body);
+    on_machine(run).unwrap_or(hipErrorUnknown)
+}
+
+fn hip_attempt(state: &mut State, name: &'static str, body: impl FnOnce(&mut State) -> Outcome) -> hipError_t {
+    let injected = if name.contains("Malloc") { hipErrorOutOfMemory } else { hipErrorUnknown };
+    let code = attempt(state, name, injected, body);
+    if ![hipSuccess, hipErrorNotReady, WOULD_BLOCK].contains(&code) {
+        state.thread().last_error = code;
+    }
+    code
+}
+
+/// A call of HIP that waits for work. While a collective holds that up, other threads have the machine.
+fn waiting_call(name: &'static str, body: impl Fn(&mut State) -> Outcome) -> hipError_t {
     let run = |machine: &Mutex<State>| {
-        let mut state = lock_as_caller(machine);
-        let injected = if name.contains("Malloc") { hipErrorOutOfMemory } else { hipErrorUnknown };
-        let code = attempt(&mut state, name, injected, body);
-        if code != hipSuccess && code != hipErrorNotReady {
-            state.thread().last_error = code;
+        let (start, mut code) = (Instant::now(), hip_attempt(&mut lock_as_caller(machine), name, &body));
+        while code == WOULD_BLOCK {
+            std::thread::sleep(Duration::from_millis(1));
+            let mut state = lock_as_caller(machine);
+            let outcome = match start.elapsed() < LONGEST_WAIT {
+                true => body(&mut state),
+                false => misuse(hipErrorUnknown, "it would wait for ever for a collective that nobody aborts"),
+            };
+            code = conclude(&mut state, name, outcome);
         }
         code
     };

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use roctane_hip_sys::*;
 
-use super::{call, put, require_flags};
+use super::{call, put, require_flags, waiting_call};
 use crate::state::{Event, Stream, Work, fail, misuse, new_handle};
 
 pub unsafe extern "C" fn hipStreamCreateWithFlags(stream: *mut hipStream_t, flags: c_uint) -> hipError_t {
@@ -21,13 +21,16 @@ pub unsafe extern "C" fn hipStreamCreateWithFlags(stream: *mut hipStream_t, flag
 }
 
 pub unsafe extern "C" fn hipStreamDestroy(stream: hipStream_t) -> hipError_t {
-    call("hipStreamDestroy", |state| {
+    waiting_call("hipStreamDestroy", |state| {
         if stream.is_null() {
             return misuse(hipErrorInvalidHandle, "the null stream can't be destroyed");
         }
         let stream = state.stream(stream)?;
-        let outcome = state.wait(state.end_of(stream));
-        state.streams.remove(&stream);
+        let end = state.end_of(stream);
+        let outcome = state.wait(end);
+        if state.has_reached(end) {
+            state.streams.remove(&stream);
+        }
         outcome
     })
 }
@@ -37,7 +40,7 @@ pub unsafe extern "C" fn hipStreamQuery(stream: hipStream_t) -> hipError_t {
 }
 
 pub unsafe extern "C" fn hipStreamSynchronize(stream: hipStream_t) -> hipError_t {
-    call("hipStreamSynchronize", |state| state.wait(state.end_of(state.stream(stream)?)))
+    waiting_call("hipStreamSynchronize", |state| state.wait(state.end_of(state.stream(stream)?)))
 }
 
 /// It waits for the event's latest record so far, and so for nothing if there is none.
@@ -88,7 +91,7 @@ pub unsafe extern "C" fn hipEventQuery(event: hipEvent_t) -> hipError_t {
 }
 
 pub unsafe extern "C" fn hipEventSynchronize(event: hipEvent_t) -> hipError_t {
-    call("hipEventSynchronize", |state| match state.event(event)?.recorded {
+    waiting_call("hipEventSynchronize", |state| match state.event(event)?.recorded {
         Some((point, _)) => state.wait(point),
         None => state.working().map(drop),
     })

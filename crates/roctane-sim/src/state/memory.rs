@@ -156,7 +156,7 @@ impl State {
             (Kind::Managed, false) | (Kind::Pinned, true) => None,
             _ => return misuse(hipErrorInvalidValue, "pinned memory goes to hipHostFree, and all other to hipFree"),
         };
-        self.finish_device(owner);
+        self.finish_device(owner)?;
         let overrun = self.memory.live.remove(&address).is_some_and(|mut held| held.repair_margins());
         self.memory.freed.truncate(REMEMBERED_FREES);
         self.memory.freed.push_front(address);

@@ -1,6 +1,8 @@
 //! Everything that a machine remembers, and the rules that guard it. One lock covers it all, queued work included.
 
+mod exchange;
 mod faults;
+mod groups;
 mod libraries;
 mod memory;
 mod queues;
@@ -12,9 +14,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use roctane_hip_sys::*;
 
+pub(crate) use self::exchange::{Call, Verb};
 pub(crate) use self::libraries::{Array, Element, Job, LtProduct, Object, Window, Workspace, dot};
 pub(crate) use self::memory::{Kind, Memory, POISON, Region};
-pub(crate) use self::queues::{Event, Stream, Work};
+pub(crate) use self::queues::{Event, Stream, WOULD_BLOCK, Work};
 use crate::compiler::Program;
 use crate::execute::{Kernel, Module};
 use crate::machine::Libraries;
@@ -62,6 +65,8 @@ pub(crate) struct Thread {
     pub device: usize,
     /// As in HIP 7, an error stays until it is read.
     pub last_error: hipError_t,
+    /// The calls of `ncclGroupStart` that have not been ended.
+    pub group_depth: usize,
 }
 
 pub(crate) struct Loaded {
@@ -89,6 +94,7 @@ pub(crate) struct State {
     pub programs: HashMap<Handle, Program>,
     /// The handles and descriptors of MIOpen and rocBLAS.
     pub objects: HashMap<Handle, Object>,
+    pub groups: groups::Groups,
     submissions: u64,
 
     pub faults: faults::Faults,
@@ -163,7 +169,7 @@ impl State {
             live_events: self.events.len(),
             live_modules: self.modules.len(),
             live_programs: self.programs.len(),
-            live_library_objects: self.objects.len(),
+            live_library_objects: self.objects.len() + self.groups.live(),
             pending_errors: self
                 .threads
                 .values()

@@ -9,11 +9,15 @@ use std::time::Instant;
 
 use roctane_hip_sys::*;
 
+use super::groups::MeetingId;
 use super::{Handle, Outcome, Region, State, fail, misuse};
 use crate::execute::{Launch, Module};
 
 /// A poll succeeds after this many have not, so that both a loop of polls and a caller who ignores one are exercised.
 const FRUITLESS_POLLS: u32 = 2;
+
+/// What a wait fails with, having changed nothing, while a collective holds it up. Its call then tries again.
+pub(crate) const WOULD_BLOCK: hipError_t = -1;
 
 pub(crate) enum Work {
     /// Runs on the host, provided that the memory it `uses` is still allocated by then.
@@ -27,6 +31,8 @@ pub(crate) enum Work {
     },
     Stamp(Arc<OnceLock<Instant>>),
     Wait(Point),
+    /// A collective, and the communicator that takes part in it.
+    Meet(MeetingId, Handle),
 }
 
 /// The moment at which a stream has finished its first `position` pieces of work.
@@ -84,11 +90,15 @@ impl State {
     pub fn submit(&mut self, stream: hipStream_t, work: Work) -> Outcome<Point> {
         let stream = self.stream(stream)?;
         self.working()?;
+        self.enqueue(stream, work);
+        Ok(self.end_of(stream))
+    }
+
+    pub(super) fn enqueue(&mut self, stream: Handle, work: Work) {
         self.submissions += 1;
         if let Some(found) = self.streams.get_mut(&stream) {
             found.queue.push_back((self.submissions, work));
         }
-        Ok(self.end_of(stream))
     }
 
     pub fn end_of(&self, stream: Handle) -> Point {
@@ -100,6 +110,16 @@ impl State {
         self.streams.get(&point.stream).is_none_or(|stream| stream.finished >= point.position)
     }
 
+    /// Whether a stream has come to a point, and not gone on.
+    pub(super) fn is_at(&self, point: Point) -> bool {
+        self.streams.get(&point.stream).is_some_and(|stream| stream.finished == point.position)
+    }
+
+    pub(super) fn has_queued_meeting(&self, comm: Handle) -> bool {
+        let mut queued = self.streams.values().flat_map(|stream| &stream.queue);
+        queued.any(|(_, work)| matches!(work, Work::Meet(_, own) if *own == comm))
+    }
+
     pub fn has_queued_launch_of(&self, module: &Arc<Module>) -> bool {
         let mut queued = self.streams.values().flat_map(|stream| &stream.queue);
         queued
@@ -108,7 +128,7 @@ impl State {
 
     /// Waits for a point of one of the current device's streams.
     pub fn wait(&mut self, point: Point) -> Outcome {
-        self.run_to(vec![point]);
+        self.run_to(vec![point])?;
         self.working().map(drop)
     }
 
@@ -121,16 +141,17 @@ impl State {
             }
         }
         self.wait(point)
+            .or_else(|failure| if failure.code == WOULD_BLOCK { fail(hipErrorNotReady) } else { Err(failure) })
     }
 
     /// Runs all the work of one device, or of every device.
-    pub fn finish_device(&mut self, device: Option<usize>) {
+    pub fn finish_device(&mut self, device: Option<usize>) -> Outcome {
         let streams = self.streams.iter().filter(|(_, stream)| device.is_none_or(|device| stream.device == device));
-        self.run_to(streams.map(|(&handle, _)| self.end_of(handle)).collect());
+        self.run_to(streams.map(|(&handle, _)| self.end_of(handle)).collect())
     }
 
-    fn run_to(&mut self, points: Vec<Point>) {
-        let goals = self.with_dependencies(points);
+    fn run_to(&mut self, points: Vec<Point>) -> Outcome {
+        let goals = self.with_dependencies(points.clone());
         while let Some(handle) = self.next_to_run(&goals) {
             let Some(stream) = self.streams.get_mut(&handle) else { break };
             let Some((_, work)) = stream.queue.pop_front() else { break };
@@ -143,6 +164,7 @@ impl State {
                 self.record_misuse(code, description);
             }
         }
+        if points.into_iter().all(|point| self.has_reached(point)) { Ok(()) } else { fail(WOULD_BLOCK) }
     }
 
     /// How far each stream must run for all of `points` to be reached.
@@ -153,9 +175,10 @@ impl State {
             let goal = goals.entry(point.stream).or_insert(stream.finished);
             if point.position > *goal {
                 let added = (*goal - stream.finished) as usize..(point.position - stream.finished) as usize;
-                points.extend(stream.queue.range(added).filter_map(|(_, work)| match work {
-                    Work::Wait(point) => Some(*point),
-                    _ => None,
+                points.extend(stream.queue.range(added).flat_map(|(_, work)| match work {
+                    Work::Wait(point) => std::slice::from_ref(point),
+                    Work::Meet(id, _) => self.groups.places(*id),
+                    _ => &[],
                 }));
                 *goal = point.position;
             }
@@ -163,12 +186,17 @@ impl State {
         goals
     }
 
-    /// A wait can only name work submitted before it, so while goals remain, some stream can run.
+    /// A wait can only name work submitted before it, so only a collective can leave no stream free to run.
     fn next_to_run(&self, goals: &HashMap<Handle, u64>) -> Option<Handle> {
         let runnable = goals.iter().filter_map(|(handle, &goal)| {
             let stream = self.streams.get(handle).filter(|stream| stream.finished < goal)?;
             let priority = match stream.queue.front()? {
                 (_, Work::Wait(point)) if !self.has_reached(*point) => return None,
+                (_, Work::Meet(id, comm))
+                    if self.devices[stream.device].fault.is_none() && !self.can_pass(*id, *comm) =>
+                {
+                    return None;
+                }
                 // These touch no memory, and would only hold back the work behind them.
                 (_, Work::Wait(_) | Work::Stamp(_)) => u64::MAX,
                 (submitted, _) => *submitted,
@@ -198,6 +226,7 @@ impl State {
                 self.counts.kernels.entry(name).or_default().matrix_ops += matrix_ops;
             }
             Work::Stamp(time) => drop(time.set(Instant::now())),
+            Work::Meet(id, comm) => self.meet(id, comm).map_err(|why| (hipErrorIllegalAddress, why))?,
             Work::Wait(_) => {}
         }
         Ok(())
