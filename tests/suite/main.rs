@@ -6,6 +6,7 @@ mod faults;
 mod files;
 mod general;
 mod graph;
+mod groups;
 mod growth;
 mod loading;
 mod memory;

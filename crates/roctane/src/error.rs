@@ -190,6 +190,14 @@ pub enum Error {
         extent: usize,
     },
 
+    /// A group of GPUs could not be made, or a collective failed. The devices stay usable.
+    #[error("a group of GPUs failed: {cause}")]
+    #[non_exhaustive]
+    Group {
+        /// What went wrong, and what to do about it.
+        cause: String,
+    },
+
     /// A file could not be read.
     #[error("cannot read {}: {error}", .path.display())]
     Io {
@@ -255,6 +263,10 @@ impl Error {
 
     pub(crate) fn invalid(op: &'static str, problem: impl Into<String>) -> Self {
         Self::InvalidArgument { op, problem: problem.into() }
+    }
+
+    pub(crate) fn group(cause: impl Into<String>) -> Self {
+        Self::Group { cause: cause.into() }
     }
 
     pub(crate) fn option(what: &str, value: &str, expected: impl Into<String>) -> Self {

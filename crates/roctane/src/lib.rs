@@ -22,6 +22,7 @@
 //! | General ops | [`Device::binary`], [`Device::reduce`], [`Device::matmul`], [`Device::index_select`] |
 //! | Convolution with its neighbours fused in | [`Device::filter`], [`Device::conv2d`], [`Conv`] |
 //! | Attention | [`Device::attention`], [`Device::attention_heads`] |
+//! | Several GPUs | [`Rank`] |
 //! | A kernel of your own | [`Device::launch_kernel`] |
 //!
 //! # Design
@@ -49,6 +50,7 @@ mod driver;
 mod dtype;
 mod error;
 mod files;
+mod group;
 #[doc(hidden)]
 pub mod lazy;
 mod memory;
@@ -69,9 +71,10 @@ pub use decision::Decision;
 #[doc(hidden)]
 pub use device::KernelTime;
 pub use device::{Device, LinkSpeed, Marker};
-pub use driver::MemoryKind;
+pub use driver::{MemoryKind, Reduction};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
+pub use group::{GroupId, Pending, Rank};
 pub use half::{bf16, f16};
 pub use memory::{Allocator, AllocatorKind, Available, Heap, MemoryLimit, MemoryStats};
 #[doc(hidden)]

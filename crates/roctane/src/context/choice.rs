@@ -55,7 +55,7 @@ pub(super) fn choose<L>(
     let (vendor, index) = match *selector {
         Selector::Rocm(index) => (Vendor::Amd, index),
         Selector::Cuda(index) => (Vendor::Nvidia, index),
-        Selector::Sim { .. } => (Vendor::Amd, 0),
+        Selector::Sim { index, .. } => (Vendor::Amd, index),
         Selector::Auto => {
             return best_of(Vendor::Amd).or_else(|amd| {
                 best_of(Vendor::Nvidia).map_err(|nvidia| match (&amd, &nvidia) {

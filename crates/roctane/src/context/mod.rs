@@ -6,6 +6,7 @@ mod options;
 mod selector;
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 pub(crate) use buffer::Buffer;
 use choice::{Choice, Clues};
@@ -24,6 +25,9 @@ use crate::sync::lock;
 use crate::transfer::Transfers;
 use crate::{Available, Chip, Error, Result, Vendor};
 
+/// One rank may load its weights or compile its kernels much more slowly than another.
+const GROUP_TIMEOUT: Duration = Duration::from_secs(120);
+
 pub(crate) struct Context {
     /// Never `auto`.
     pub selector: Selector,
@@ -32,6 +36,8 @@ pub(crate) struct Context {
     pub reason: &'static str,
     /// Whether the ops of Candle and Burn wait and fuse, if that was said.
     pub fusion: Option<bool>,
+    /// How long a rank of a group waits for the others.
+    pub group_timeout: Duration,
     pub kernels: Kernels,
     pub index_faults: IndexFaults,
     pub matrix_checks: MatrixChecks,
@@ -69,6 +75,7 @@ impl Context {
             chip,
             reason,
             fusion: options.fusion,
+            group_timeout: options.group_timeout.unwrap_or(GROUP_TIMEOUT),
             kernels,
             index_faults: IndexFaults::default(),
             matrix_checks: MatrixChecks::default(),
@@ -100,9 +107,18 @@ pub(crate) fn list(vendor: Vendor, options: &DeviceOptions) -> Result<Vec<Chip>>
 
 /// The machine that a `sim:` selector describes.
 fn simulator(selector: &Selector) -> Result<Option<Machine>> {
-    let Selector::Sim { arch, memory, xnack } = selector else { return Ok(None) };
+    static SHARED: Mutex<Vec<(DeviceSpec, usize, Machine)>> = Mutex::new(Vec::new());
+    let Selector::Sim { arch, memory, xnack, count, .. } = selector else { return Ok(None) };
     let spec = DeviceSpec::new(arch).map_err(|error| Error::option("device", arch, error.to_string()))?.xnack(*xnack);
-    Ok(Some(Machine::new([memory.iter().copied().fold(spec, DeviceSpec::memory)])))
+    let spec = memory.iter().copied().fold(spec, DeviceSpec::memory);
+    let Some(count) = *count else { return Ok(Some(Machine::new([spec]))) };
+    let mut shared = lock(&SHARED);
+    if let Some((.., machine)) = shared.iter().find(|known| (&known.0, known.1) == (&spec, count)) {
+        return Ok(Some(machine.clone()));
+    }
+    let machine = (0..count).fold(Machine::builder(), |machine, _| machine.device(spec.clone())).peer_access(true).build();
+    shared.push((spec, count, machine.clone()));
+    Ok(Some(machine))
 }
 
 /// A vendor's library.

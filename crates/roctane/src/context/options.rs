@@ -1,8 +1,10 @@
 //! What a device is opened with, and how `ROCTANE_*` variables fill the gaps.
 
 use std::ffi::OsString;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 use std::sync::Arc;
 
 use crate::memory::{AllocatorFactory, MemoryOptions};
@@ -22,6 +24,7 @@ use crate::{Allocator, AllocatorKind, ByteSize, ConvPolicy, Error, MatmulPolicy,
 pub struct DeviceOptions {
     pub(crate) selector: Option<Selector>,
     ordinal: Option<usize>,
+    pub(super) group_timeout: Option<Duration>,
     pub(crate) allocator: Option<AllocatorKind>,
     pub(crate) custom_allocator: Option<AllocatorFactory>,
     pub(crate) memory_budget: Option<usize>,
@@ -162,6 +165,12 @@ impl DeviceOptions {
         Self { rocm_path: Some(prefix.into()), ..self }
     }
 
+    /// How long a [`Rank`](crate::Rank) on this device waits for the others before their group fails. Otherwise
+    /// `ROCTANE_GROUP_TIMEOUT`, in whole seconds, or two minutes.
+    pub fn group_timeout(self, timeout: Duration) -> Self {
+        Self { group_timeout: Some(timeout), ..self }
+    }
+
     /// Puts a simulated machine in the place of this one, so that `auto` and `rocm:N` choose among its devices.
     #[doc(hidden)]
     pub fn machine(self, machine: &roctane_sim::Machine) -> Self {
@@ -204,6 +213,9 @@ impl DeviceOptions {
         if self.fusion.is_none() {
             self.fusion = parse::<Switch>("ROCTANE_FUSION", variable)?.map(|switch| switch.0);
         }
+        if self.group_timeout.is_none() {
+            self.group_timeout = parse::<Seconds>("ROCTANE_GROUP_TIMEOUT", variable)?.map(|seconds| seconds.0);
+        }
         self.tuning_file = self.tuning_file.or_else(|| variable("ROCTANE_TUNING").map(PathBuf::from));
         self.cache_dir = self.cache_dir.or_else(|| variable("ROCTANE_CACHE_DIR").map(PathBuf::from));
 
@@ -218,6 +230,17 @@ impl DeviceOptions {
             (_, _, Some(0)) => refuse("number of transfer threads", 0, "give at least 1"),
             _ => Ok(self),
         }
+    }
+}
+
+struct Seconds(Duration);
+
+impl FromStr for Seconds {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let seconds = text.trim().parse::<NonZeroU32>().map_err(|_| Error::option("time", text, "give whole seconds"))?;
+        Ok(Self(Duration::from_secs(seconds.get().into())))
     }
 }
 

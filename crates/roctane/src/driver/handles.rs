@@ -10,7 +10,7 @@ use crate::{Error, Result};
 /// A point in a stream that the host can wait for.
 pub(crate) struct Event {
     gpu: Arc<Gpu>,
-    handle: Handle,
+    pub(super) handle: Handle,
 }
 
 impl Event {
@@ -41,6 +41,11 @@ impl Event {
     pub fn record(&mut self, queue: Queue) -> Result<()> {
         // SAFETY: the event and the stream are this device's.
         self.gpu.call(|driver| unsafe { driver.record_event(self.handle, self.gpu.stream(queue)) })
+    }
+
+    pub fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the event is this device's.
+        self.gpu.call(|driver| unsafe { driver.has_passed(self.handle) })
     }
 
     pub fn wait(&self) -> Result<()> {

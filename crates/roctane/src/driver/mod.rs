@@ -16,6 +16,7 @@ mod libraries;
 mod lt;
 #[cfg(feature = "cuda")]
 pub(crate) mod nvidia;
+mod rccl;
 mod rtc;
 mod stopwatch;
 
@@ -27,6 +28,8 @@ pub(crate) use gpu::{Gpu, Pinned, Queue};
 pub(crate) use handles::{Event, Module};
 pub(crate) use libraries::{ConvLibrary, DenseConv, Layout, Offer, Opened, Operands, Solution};
 use libraries::{Found, Library};
+pub use rccl::Reduction;
+pub(crate) use rccl::{Call, Collectives, Communicator, UniqueId, Verb, summed_as};
 pub(crate) use rtc::Unit;
 
 use crate::{Chip, Error, Result};
@@ -103,6 +106,12 @@ pub(crate) struct Peer {
     index: i32,
 }
 
+impl Peer {
+    pub fn shares_driver_with(&self, other: &Self) -> bool {
+        self.system == other.system
+    }
+}
+
 /// One kernel launch. `args` are the bytes of the kernel's one parameter.
 pub(crate) struct Launch<'a> {
     pub kernel: Handle,
@@ -145,6 +154,7 @@ pub(crate) trait Driver: Send + Sync {
     unsafe fn destroy_event(&self, event: Handle) -> Status;
     unsafe fn record_event(&self, event: Handle, stream: Handle) -> Status;
     unsafe fn wait_for_event(&self, event: Handle) -> Status;
+    unsafe fn has_passed(&self, event: Handle) -> Status<bool>;
     /// Holds back what is queued on `stream` from now on, until the event's present record has passed.
     unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Status;
 
@@ -157,6 +167,8 @@ pub(crate) trait Driver: Send + Sync {
     /// Loads a library, and gives it the stream for all of its work.
     unsafe fn conv_library(&self, arch: &str, stream: Handle) -> Status<Found<dyn ConvLibrary>>;
     unsafe fn gemm_library(&self, library: Blas, arch: &str, stream: Handle) -> Status<Found<dyn GemmLibrary>>;
+    /// RCCL or NCCL, or why there is none.
+    fn collectives(&self) -> Result<Collectives, String>;
 }
 
 /// A vendor's run-time compiler. It needs no device.

@@ -2,8 +2,9 @@
 //! its work is queued only once [`Communicator::is_idle`] says so.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::ptr::{NonNull, null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 use roctane_miopen_sys::*;
 
@@ -106,7 +107,8 @@ pub(crate) struct Communicator {
     gpu: Arc<Gpu>,
     library: Collectives,
     stream: Handle,
-    comm: Option<Handle>,
+    /// Null until it joins. It never moves, in case the library writes it from a thread of its own.
+    comm: Box<AtomicPtr<ncclComm>>,
 }
 
 /// Calls the library with the communicator's device current. It must stand in an `unsafe` block.
@@ -122,21 +124,19 @@ impl Communicator {
     pub fn new(gpu: &Arc<Gpu>, library: &Collectives) -> Result<Self> {
         // SAFETY: `call` binds the device.
         let stream = gpu.call(|driver| unsafe { driver.create_stream() })?;
-        Ok(Self { gpu: Arc::clone(gpu), library: library.clone(), stream, comm: None })
+        Ok(Self { gpu: Arc::clone(gpu), library: library.clone(), stream, comm: Box::default() })
     }
 
     fn comm(&self) -> ncclComm_t {
-        self.comm.map_or(null_mut(), Handle::get)
+        self.comm.load(Ordering::Acquire)
     }
 
     /// Begins to look for the other ranks.
-    pub fn join(&mut self, id: &UniqueId, rank: usize, size: usize) -> Result<()> {
+    pub fn join(&self, id: &UniqueId, rank: usize, size: usize) -> Result<()> {
         let (id, mut config) = (ncclUniqueId { internal: bytemuck::cast(*id) }, ncclConfig_t::NONBLOCKING);
-        let mut comm = null_mut();
-        // SAFETY: `comm` is a valid place for the answer. The library writes it, and reads the settings, at once.
-        let outcome = unsafe { rccl!(self, ncclCommInitRankConfig(&mut comm, size as c_int, id, rank as c_int, &mut config)) };
-        self.comm = (!comm.is_null()).then(|| Handle::new(comm));
-        outcome.map(drop)
+        let (comm, [rank, size]) = (self.comm.as_ptr(), [rank, size].map(|number| number as c_int));
+        // SAFETY: `comm` is a valid place for the answer, and the library copies the settings at once.
+        unsafe { rccl!(self, ncclCommInitRankConfig(comm, size, id, rank, &mut config)) }.map(drop)
     }
 
     /// Whether its last call has been carried out or queued. It also reports a failure of what was queued before.
@@ -192,15 +192,15 @@ impl Communicator {
     }
 
     /// It has been finalized, and is idle again.
-    pub fn destroy(mut self) {
+    pub fn destroy(self) {
         self.release(Rccl::ncclCommDestroy);
     }
 
-    fn release(&mut self, end: unsafe fn(&Rccl, ncclComm_t) -> ncclResult_t) {
-        let Some(comm) = self.comm.take() else { return };
+    fn release(&self, end: unsafe fn(&Rccl, ncclComm_t) -> ncclResult_t) {
+        let Some(comm) = NonNull::new(self.comm.swap(null_mut(), Ordering::AcqRel)) else { return };
         self.gpu.dispose(|_| {
             // SAFETY: the communicator is live, and is not used again.
-            if let Err(error) = self.library.check("release", unsafe { end(&self.library.table, comm.get()) }) {
+            if let Err(error) = self.library.check("release", unsafe { end(&self.library.table, comm.as_ptr()) }) {
                 tracing::warn!(%error, "a communicator could not be given back");
             }
             Ok(())

@@ -62,7 +62,7 @@ impl Links {
         let flights = Mutex::new(members.iter().map(|_| VecDeque::new()).collect());
         let shared = Arc::new(Shared { library, timeout, communicators, flights, failure: OnceLock::new() });
         shared.attempt(&format!("not all of the {size} ranks joined"), |communicators| {
-            communicators.iter_mut().zip(members).try_for_each(|(own, &(_, rank))| own.join(&id.0, rank, size))
+            communicators.iter().zip(members).try_for_each(|(own, &(_, rank))| own.join(&id.0, rank, size))
         })?;
         let (watched, (closer, closed)) = (Arc::clone(&shared), mpsc::channel());
         let watch = move || {
@@ -115,11 +115,11 @@ impl Shared {
     }
 
     /// Makes grouped calls, and waits until the library has taken them. `lateness` says what a timeout means.
-    fn attempt(&self, lateness: &str, calls: impl FnOnce(&mut [Communicator]) -> Result<()>) -> Result<()> {
+    fn attempt(&self, lateness: &str, calls: impl FnOnce(&[Communicator]) -> Result<()>) -> Result<()> {
         let attempt = || {
-            let (mut communicators, start) = (lock(&self.communicators), Instant::now());
+            let (communicators, start) = (lock(&self.communicators), Instant::now());
             self.check()?;
-            self.library.grouped(|| calls(&mut communicators))?;
+            self.library.grouped(|| calls(&communicators))?;
             while !communicators.iter().try_fold(true, |all, own| own.is_idle().map(|is_idle| all && is_idle))? {
                 self.check()?;
                 match start.elapsed() {
@@ -186,7 +186,7 @@ impl Drop for Links {
         while self.shared.look() {
             thread::sleep(SPINNING);
         }
-        let finalize = |communicators: &mut [Communicator]| communicators.iter().try_for_each(Communicator::finalize);
+        let finalize = |communicators: &[Communicator]| communicators.iter().try_for_each(Communicator::finalize);
         if self.shared.attempt("the other ranks did not take what was sent", finalize).is_ok() {
             lock(&self.shared.communicators).drain(..).for_each(Communicator::destroy);
         }

@@ -3,7 +3,7 @@
 //! Their parts in a collective meet here, and are queued together by the last to come. So one thread can serve them
 //! all, and ranks that disagree are refused before the library, which checks nothing, hears of them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::{Arc, Condvar, LazyLock, Mutex, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
@@ -20,11 +20,11 @@ pub(super) type Lane = Option<[usize; 2]>;
 /// A place in a lane.
 type Turn = (u64, Lane);
 
-/// A rank that is this many calls behind the first of its process is no longer compared with it.
-const REMEMBERED: usize = 4096;
+/// A rank that joined apart is compared with the others of its process only while it is fewer calls behind them.
+const REMEMBERED: u64 = 4096;
 
 /// The first rank to take each turn, and what it called.
-type Ledger = Mutex<BTreeMap<Turn, (usize, String)>>;
+type Ledger = Mutex<HashMap<Turn, (usize, String)>>;
 
 /// Ranks that join one by one can still be of one process, and then share a ledger.
 static LEDGERS: LazyLock<Mutex<HashMap<GroupId, Weak<Ledger>>>> = LazyLock::new(Mutex::default);
@@ -137,17 +137,15 @@ impl Team {
         }
         if is_complete {
             meetings.waiting.remove(&turn);
+            let forgotten = turn.0.wrapping_sub(if here < all { REMEMBERED } else { 0 });
+            lock(&self.ledger).remove(&(forgotten, lane));
         }
         self.changed.notify_all();
         part.and_then(|part| failure.map_or(Ok(part), Err))
     }
 
     fn compare(&self, turn: Turn, rank: usize, request: String) -> Result<()> {
-        let mut ledger = lock(&self.ledger);
-        if ledger.len() > REMEMBERED {
-            ledger.pop_first();
-        }
-        match ledger.entry(turn).or_insert_with(|| (rank, request.clone())) {
+        match lock(&self.ledger).entry(turn).or_insert_with(|| (rank, request.clone())) {
             (_, first) if *first == request => Ok(()),
             (other, first) => {
                 Err(Error::group(format!("ranks disagree: rank {other} called for {first}, and rank {rank} for {request}")))

@@ -1,4 +1,5 @@
-//! Which indexing ops a buffer's values come from, so that a bad index fails the reads of its own results.
+//! Which indexing ops a buffer's values come from, so that a bad index fails the reads of its own results. A
+//! collective counts as one, since it too fails after it was queued.
 //!
 //! The host learns of a bad index only when it waits. Until then, a buffer holds the set of unchecked ops that it
 //! depends on, as a bit for each op of the device's current [`Round`]. Once that round is over, the bits turn into
@@ -8,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::ThreadId;
 
+use crate::Error;
 use crate::sync::lock;
 
 /// The most indexing ops of a round.
@@ -16,21 +18,39 @@ pub(crate) const SLOTS: usize = 512;
 /// The faults of the indexing ops between two checks, from the second on. A device has one round open at a time.
 pub(crate) type Round = OnceLock<Vec<Arc<Fault>>>;
 
-/// An index that was out of range.
+/// Why a collective failed, if it has. That is set before any wait for it ends.
+pub(crate) type Verdict = OnceLock<String>;
+
+pub(crate) enum Cause {
+    Index { index: i128, extent: usize },
+    Collective(String),
+}
+
+/// An op that went wrong on the device.
 pub(crate) struct Fault {
     /// The op's place in its round.
     pub slot: usize,
-    pub index: i128,
-    pub extent: usize,
+    pub cause: Cause,
     /// The thread that queued the op.
     pub thread: ThreadId,
-    /// Whether that thread has had the error, after which it may read what the op left.
+    /// Whether that thread has had the error, after which it may read what an indexing op left.
     pub told: AtomicBool,
 }
 
 impl Fault {
     pub fn stops(&self, reader: ThreadId) -> bool {
-        reader != self.thread || !self.told.load(Ordering::Relaxed)
+        reader != self.thread || !self.told.load(Ordering::Relaxed) || self.is_lasting()
+    }
+
+    fn is_lasting(&self) -> bool {
+        matches!(self.cause, Cause::Collective(_))
+    }
+
+    pub fn error(&self) -> Error {
+        match &self.cause {
+            &Cause::Index { index, extent } => Error::IndexOutOfRange { index, extent },
+            Cause::Collective(cause) => Error::group(cause),
+        }
     }
 }
 
@@ -83,7 +103,10 @@ impl Doubts {
         other.faults.iter().for_each(|fault| self.add_fault(fault));
     }
 
-    fn add_fault(&mut self, fault: &Arc<Fault>) {
+    pub fn add_fault(&mut self, fault: &Arc<Fault>) {
+        if fault.is_lasting() {
+            self.faults.clear();
+        }
         self.faults.retain(|known| known.thread != fault.thread || known.stops(fault.thread));
         if self.faults.len() < 2 && self.faults.iter().all(|known| known.thread != fault.thread) {
             self.faults.push(Arc::clone(fault));

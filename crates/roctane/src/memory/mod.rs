@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 pub use allocator::Allocator;
 pub(crate) use allocator::AllocatorFactory;
-pub(crate) use doubts::{Doubts, Fault, Round, SLOTS, Standing};
+pub(crate) use doubts::{Cause, Doubts, Fault, Round, SLOTS, Standing, Verdict};
 pub use heap::Heap;
 pub(crate) use heap::Region;
 use recent::{Mark, RecentlyFreed};

@@ -10,7 +10,7 @@ use roctane_hip_sys::*;
 
 use super::free_memory::FreeMemory;
 use super::{Instance, hip};
-use crate::driver::{Blas, Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status};
+use crate::driver::{Blas, Collectives, Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status};
 use crate::{MemoryKind, Result};
 
 pub(super) struct AmdDevice {
@@ -195,6 +195,14 @@ impl Driver for AmdDevice {
         unsafe { hip!(self.hip(), hipEventSynchronize(event.get())) }
     }
 
+    unsafe fn has_passed(&self, event: Handle) -> Status<bool> {
+        // SAFETY: the trait's contract.
+        match unsafe { hip!(self.hip(), hipEventQuery(event.get())) } {
+            Err(failure) if failure.code == hipErrorNotReady => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
     unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Status {
         // SAFETY: the trait's contract.
         unsafe { hip!(self.hip(), hipStreamWaitEvent(stream.get(), event.get(), 0)) }
@@ -232,6 +240,10 @@ impl Driver for AmdDevice {
         let (kernel, stream, extra) = (kernel.get(), stream.get(), extra.as_mut_ptr());
         // SAFETY: the trait's contract. HIP copies the arguments before it returns, and writes to none of them.
         unsafe { hip!(self.hip(), hipModuleLaunchKernel(kernel, x, y, z, threads, 1, 1, 0, stream, null_mut(), extra)) }
+    }
+
+    fn collectives(&self) -> Result<Collectives, String> {
+        self.instance.rccl().map(|table| Collectives { name: "RCCL", table })
     }
 
     unsafe fn conv_library(&self, arch: &str, stream: Handle) -> Status<Found<dyn ConvLibrary>> {

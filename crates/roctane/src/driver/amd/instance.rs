@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use roctane_hip_sys::{Hip, Library, hipDeviceProp_tR0600};
-use roctane_miopen_sys::{HipblasLt, Miopen, Rocblas, TensileFiles};
+use roctane_miopen_sys::{HipblasLt, Miopen, Rccl, Rocblas, TensileFiles};
 use roctane_sim::Machine;
 
 use super::device::AmdDevice;
@@ -95,6 +95,13 @@ impl Instance {
         match &self.machine {
             Some(machine) => machine.miopen().ok_or_else(|| "MIOpen was not found".into()),
             None => Miopen::beside(&self.hip).map_err(|error| absence("MIOpen", &error)),
+        }
+    }
+
+    pub(super) fn rccl(&self) -> Result<Rccl, String> {
+        match &self.machine {
+            Some(machine) => machine.rccl().ok_or_else(|| "RCCL was not found".into()),
+            None => Rccl::beside(&self.hip).map_err(|error| absence("RCCL", &error)),
         }
     }
 

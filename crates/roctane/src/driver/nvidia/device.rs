@@ -5,12 +5,17 @@ use std::ptr::{NonNull, null_mut, with_exposed_provenance_mut, without_provenanc
 use std::sync::Mutex;
 
 use cudarc::driver::sys::{self, CUdevice, CUevent_flags, CUfunction_attribute, CUresult, CUstream_flags};
+use roctane_hip_sys::{Component, Library};
+use roctane_miopen_sys::Rccl;
 use rustc_hash::FxHashMap;
 
 use super::{NvidiaCompiler, cuda};
-use crate::driver::{Blas, Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status};
+use crate::driver::libraries::absence;
+use crate::driver::{Blas, Collectives, Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status};
 use crate::sync::lock;
 use crate::{MemoryKind, Result};
+
+const NCCL: Component = Component::new("NCCL", &["libnccl.so.2"], &["nccl.dll"]);
 
 const LAUNCH_PARAM_END: *mut c_void = null_mut();
 const LAUNCH_PARAM_BUFFER_POINTER: *mut c_void = without_provenance_mut(1);
@@ -178,6 +183,14 @@ impl Driver for NvidiaDevice {
         unsafe { cuda!(cuEventSynchronize(event.get())) }
     }
 
+    unsafe fn has_passed(&self, event: Handle) -> Status<bool> {
+        // SAFETY: the trait's contract.
+        match unsafe { cuda!(cuEventQuery(event.get())) } {
+            Err(failure) if failure.code == CUresult::CUDA_ERROR_NOT_READY as i32 => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
+    }
+
     unsafe fn queue_wait(&self, stream: Handle, event: Handle) -> Status {
         // SAFETY: the trait's contract.
         unsafe { cuda!(cuStreamWaitEvent(stream.get(), event.get(), 0)) }
@@ -228,6 +241,11 @@ impl Driver for NvidiaDevice {
         let lds = lock(&self.lds_bytes).get(&sys::CUfunction::addr(kernel)).copied().unwrap_or(0);
         // SAFETY: the trait's contract. CUDA copies the arguments before it returns, and writes to none of them.
         unsafe { cuda!(cuLaunchKernel(kernel, x, y, z, threads, 1, 1, lds, stream, null_mut(), extra)) }
+    }
+
+    fn collectives(&self) -> Result<Collectives, String> {
+        let table = Library::find(&NCCL, None, Rccl::new).map_err(|error| absence("NCCL", &error))?;
+        Ok(Collectives { name: "NCCL", table })
     }
 
     unsafe fn conv_library(&self, _: &str, stream: Handle) -> Status<Found<dyn ConvLibrary>> {

@@ -11,10 +11,10 @@ use std::thread::{self, ThreadId};
 use bytemuck::{Pod, Zeroable};
 
 use crate::context::Context;
-use crate::memory::{Doubts, Fault, Region, Round, SLOTS};
+use crate::memory::{Cause, Doubts, Fault, Region, Round, SLOTS, Verdict};
 use crate::sync::lock;
 use crate::transfer::Span;
-use crate::{Device, Error, Result, Tensor};
+use crate::{Device, Result, Tensor};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -46,6 +46,8 @@ struct State {
     round: Arc<Round>,
     /// The thread that queued each op of the round.
     threads: Vec<ThreadId>,
+    /// The collectives among them, by slot.
+    verdicts: Vec<(usize, Arc<Verdict>)>,
     /// The faults that each thread's next wait reports.
     untold: VecDeque<(ThreadId, Vec<Arc<Fault>>)>,
 }
@@ -62,12 +64,14 @@ impl State {
         let mut records = vec![Record::zeroed(); self.threads.len()];
         // SAFETY: the table has a record for each op of a round, and lives as long as the context.
         unsafe { context.transfers.download(span(table, 0, records.len()), bytemuck::cast_slice_mut(&mut records)) }?;
-        let fault = |(slot, record): (usize, &Record)| {
+        let of_index = |(slot, record): (usize, &Record)| {
             let index = if record.is_signed != 0 { (record.index as i64).into() } else { record.index.into() };
-            let (extent, thread) = (record.bound as usize, self.threads[slot]);
-            (record.filled != 0).then(|| Arc::new(Fault { slot, index, extent, thread, told: false.into() }))
+            (record.filled != 0).then_some((slot, Cause::Index { index, extent: record.bound as usize }))
         };
-        let faults: Vec<_> = records.iter().enumerate().filter_map(fault).collect();
+        let of_group = |(slot, verdict): (_, Arc<Verdict>)| Some((slot, Cause::Collective(verdict.get()?.clone())));
+        let causes = records.iter().enumerate().filter_map(of_index).chain(self.verdicts.drain(..).filter_map(of_group));
+        let fault = |(slot, cause)| Arc::new(Fault { slot, cause, thread: self.threads[slot], told: false.into() });
+        let faults: Vec<_> = causes.map(fault).collect();
         if !faults.is_empty() {
             self.cleared = 0;
         }
@@ -125,9 +129,31 @@ impl Device {
         inputs: &[&Tensor],
         launches: impl FnOnce(u64) -> Result<()>,
     ) -> Result<()> {
-        if self.skips_work()? {
-            return launches(0);
-        }
+        if self.skips_work()? { launches(0) } else { self.join_round(output, inputs, |_, record| launches(record)) }
+    }
+
+    /// Notes that `output` comes from a collective that the compute stream waits for. It fails if that has.
+    pub(crate) fn rely_on(&self, verdict: &Arc<Verdict>, output: &Tensor) -> Result<()> {
+        let Some(cause) = verdict.get() else {
+            return self.join_round(output, &[output], |state, _| {
+                state.verdicts.push((state.threads.len() - 1, Arc::clone(verdict)));
+                Ok(())
+            });
+        };
+        let (cause, thread, mut doubts) = (Cause::Collective(cause.clone()), thread::current().id(), Doubts::default());
+        let fault = Arc::new(Fault { slot: 0, cause, thread, told: true.into() });
+        doubts.add_fault(&fault);
+        self.pass_on(doubts, output);
+        Err(fault.error())
+    }
+
+    /// Gives an op the round's next slot, and calls `queue` with the address of its record.
+    fn join_round(
+        &self,
+        output: &Tensor,
+        inputs: &[&Tensor],
+        queue: impl FnOnce(&mut State, u64) -> Result<()>,
+    ) -> Result<()> {
         let context = &*self.context;
         // Held throughout, so that no round ends between an op's joining it and its launches.
         let mut state = lock(&context.index_faults.0);
@@ -150,7 +176,7 @@ impl Device {
         let mut doubts = Doubts::about(&state.round, slot);
         doubts.merge(&mut Doubts::of(inputs.iter().copied()));
         self.pass_on(doubts, output);
-        launches(table.0 + (slot * size_of::<Record>()) as u64)
+        queue(&mut state, table.0 + (slot * size_of::<Record>()) as u64)
     }
 
     /// Reports a bad index that `read` depends on, or else one of this thread's that it has not been told of.
@@ -165,7 +191,7 @@ impl Device {
             state.end_round(&self.context)?;
             doubts.settle();
         }
-        let error = |fault: &Arc<Fault>| Err(Error::IndexOutOfRange { index: fault.index, extent: fault.extent });
+        let error = |fault: &Arc<Fault>| Err(fault.error());
         let behind = doubts.faults().iter().find(|fault| fault.stops(reader));
         if let Some(fault) = behind.filter(|fault| fault.thread != reader) {
             return error(fault);
