@@ -116,12 +116,12 @@ fn a_device_that_does_not_open_says_why() {
 fn what_is_unsupported_or_undefined_says_so() {
     let device = open(options());
     let x = Tensor::<4>::ones([1, 1, 3, 2], &device);
-    let bicubic = x.clone().grid_sample_2d(x.clone(), GridSampleOptions::new(InterpolateMode::Bicubic));
-    assert_fails(bicubic.try_into_data(), "no Bicubic mode");
+    let lanczos = x.clone().grid_sample_2d(x.clone(), GridSampleOptions::new(InterpolateMode::Lanczos3));
+    assert_fails(lanczos.try_into_data(), "no Lanczos3 mode");
     assert_fails(Tensor::<1>::zeros([0], &device).max().try_into_data(), "no extreme");
     let lookup = QuantScheme::default().with_mode(QuantMode::Lookup);
     assert!(!device.supports_dtype(DType::QFloat(lookup)));
-    assert_fails(x.clone().quantize_dynamic(&lookup).dequantize().try_into_data(), "use a symmetric mode");
+    assert_fails(x.clone().quantize_dynamic(&lookup).dequantize().try_into_data(), "a lookup takes values of 4 bits");
     let ragged = QuantScheme::default().per_block([4], ScaleDtype::F32);
     let parameters = QuantizationParameters { scales: Tensor::ones([3], &device), global: None };
     assert_fails(x.quantize(&ragged, parameters).dequantize().try_into_data(), "whole number of blocks");

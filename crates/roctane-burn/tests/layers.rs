@@ -6,7 +6,7 @@ use burn::tensor::activation::log_softmax;
 use burn::tensor::module::*;
 use burn::tensor::ops::*;
 
-use crate::support::{FLOATS, agree, device, values};
+use crate::support::{FLOATS, agree, device, error, values};
 
 /// A bias, from an operand that has the others' rank.
 fn flat<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
@@ -180,4 +180,29 @@ fn norms_linear_layers_and_embeddings_agree() {
         let (scores, targets) = (c.floats([6, 2, 4]), (c.indices([2, 2], 3).cast(DType::I32) + 1).autodiff());
         c.differentiate("ctc_loss", [scores], |[x]| ctc_loss(log_softmax(x, 2), targets, frames, lengths, 0));
     });
+}
+
+/// Burn's CPU backend has no such mode. The values are those of PyTorch 2.13's `grid_sample` in f64.
+#[test]
+fn bicubic_grid_sampling_gives_pytorchs_values() {
+    use GridSamplePaddingMode::*;
+    let x = (Tensor::arange(0..12, &device()) * 7).remainder_scalar(5).float().reshape([1, 1, 3, 4]) - 2;
+    let grid = Tensor::<4>::from_floats([[[[-0.3, 0.2], [0.95, -0.9], [1.4, 0.55], [-1.1, -1.7]]]], &device());
+    for (padding, corners, expected) in [
+        (Zeros, false, [-1.19043, -0.88788, -0.03968, 0.05450]),
+        (Zeros, true, [-1.68967, -0.66435, 0.63040, -0.67496]),
+        (Border, false, [-1.24344, -1.71661, 0.35993, -2.09450]),
+        (Border, true, [-1.71238, -0.57650, 1.31229, -2.32352]),
+        (Reflection, false, [-1.24344, -2.20544, -0.33046, 0.07615]),
+        (Reflection, true, [-1.64104, -0.87972, -0.51097, 0.11606]),
+    ] {
+        let options = GridSampleOptions::new(InterpolateMode::Bicubic).with_padding_mode(padding);
+        for (dtype, tolerance) in [(DType::F32, 1e-4), (DType::F16, 1e-2)] {
+            let x: Tensor<4> = x.clone();
+            let actual = values(
+                x.cast(dtype).grid_sample_2d(grid.clone().cast(dtype), options.clone().with_align_corners(corners)),
+            );
+            assert!(error(&actual, &expected) < tolerance, "{padding:?}, {corners}: {actual:?}");
+        }
+    }
 }

@@ -6,6 +6,7 @@ mod support;
 #[path = "../examples/models/bars.rs"]
 mod bars;
 mod device;
+mod distributed;
 #[path = "../examples/models/flux.rs"]
 mod flux;
 mod fusion;
@@ -20,5 +21,7 @@ mod pointwise;
 mod pretrained;
 mod quantized;
 mod reductions;
+#[path = "../examples/models/regression.rs"]
+mod regression;
 #[path = "../examples/models/vae.rs"]
 mod vae;

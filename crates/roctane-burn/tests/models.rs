@@ -74,3 +74,16 @@ fn roctanes_decoder_copies_no_image_through_the_host() {
     assert_eq!(images.dims(), [1, 3, 32, 32]);
     assert!(after.uploads.bytes + after.downloads.bytes - before.uploads.bytes - before.downloads.bytes < 256);
 }
+
+#[test]
+fn what_a_store_loads_counts_as_weights() {
+    let (config, mut store) = (burn::nn::LinearConfig::new(512, 512), SafetensorsStore::from_bytes(None));
+    let original = config.init(&Device::flex());
+    original.save_into(&mut store).unwrap();
+    let device = crate::support::open(crate::support::options().memory_budget(256 << 10));
+    let mut layer = config.init(&device);
+    layer.load_from(&mut SafetensorsStore::from_bytes(Some(store.get_bytes().unwrap()))).unwrap();
+    let memory = roctane_burn::runtime(&device).unwrap().memory();
+    assert_eq!((memory.weights, memory.in_use), (513 * 512 * 4, 0));
+    assert_eq!(layer.weight.val().into_data(), original.weight.val().into_data());
+}

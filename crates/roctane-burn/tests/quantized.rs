@@ -3,7 +3,7 @@
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::quantization::{
-    QuantScheme, QuantStore, QuantValue, QuantizationParameters, ScaleDtype, quantized_data_len,
+    QuantMode, QuantScheme, QuantStore, QuantValue, QuantizationParameters, ScaleDtype, quantized_data_len,
 };
 
 use crate::support::{agree, device, error, values};
@@ -79,4 +79,29 @@ fn lines_that_were_packed_down_the_columns_and_padded_are_read() {
     let words = [0x0000_03f1u32, 0x0000_0972, 0.5f32.to_bits()];
     let data = TensorData::from_bytes_vec(words.map(u32::to_le_bytes).concat(), [3, 2], DType::QFloat(scheme));
     assert_eq!(values(Tensor::<2>::from_data(data, &device()).dequantize()), [0.5, 1.0, -0.5, 3.5, 1.5, -3.5]);
+}
+
+#[test]
+fn a_lookup_gives_the_nearest_normal_float_of_each_block_and_survives_the_host() {
+    let table = [
+        -1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0, 0.0796, 0.1609, 0.2461, 0.3379, 0.4407,
+        0.5626, 0.723, 1.0,
+    ];
+    let plain: Vec<f64> = (0..128).map(|at| (f64::from(at) * 1.7).sin() * f64::from(1 + at / 16)).collect();
+    let nearest = |block: &[f64]| {
+        let peak = block.iter().fold(0f64, |peak, value| peak.max(value.abs()));
+        let entry = |value: &f64| {
+            table.map(|entry| entry * peak).into_iter().min_by(|a, b| (a - value).abs().total_cmp(&(b - value).abs()))
+        };
+        block.iter().filter_map(entry).collect::<Vec<_>>()
+    };
+    let expected: Vec<f64> = plain.chunks(16).flat_map(nearest).collect();
+    let x = Tensor::<2>::from_data(TensorData::new(plain, [4, 32]), &device());
+    let lookup = QuantScheme::default().with_mode(QuantMode::Lookup).with_value(QuantValue::Q4F);
+    for scheme in [lookup, lookup.with_store(QuantStore::Native)] {
+        let q = x.clone().quantize_dynamic(&scheme.per_block([16], ScaleDtype::F32));
+        for q in [Tensor::from_data(q.to_data(), &device()), q.transpose().transpose()] {
+            assert!(error(&values::<2>(q.dequantize()), &expected) < 2e-4);
+        }
+    }
 }

@@ -6,6 +6,7 @@ extern crate candle_core as candle;
 mod device;
 mod flash;
 mod fusion;
+mod groups;
 mod layouts;
 mod manifests;
 mod models;

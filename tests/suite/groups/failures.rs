@@ -69,7 +69,11 @@ fn a_gpu_named_twice_and_other_impossible_groups_are_refused() {
 #[test]
 fn ranks_that_disagree_are_all_told_and_their_group_goes_on() {
     let (machine, ranks) = group(3, PATIENT);
-    let odd_ones = [(&[4][..], DType::F32, Reduction::Sum), (&[3], DType::F16, Reduction::Sum), (&[3], DType::F32, Reduction::Mean)];
+    let odd_ones = [
+        (&[4][..], DType::F32, Reduction::Sum),
+        (&[3], DType::F16, Reduction::Sum),
+        (&[3], DType::F32, Reduction::Mean),
+    ];
     for (shape, dtype, reduction) in odd_ones {
         let early = ranks[0].all_reduce(&ones(&ranks[0]), Reduction::Sum).unwrap();
         let odd = ranks[1].all_reduce(&ranks[1].device().zeros(shape, dtype).unwrap(), reduction);
@@ -105,7 +109,10 @@ fn a_call_that_is_refused_still_takes_its_turn() {
 fn a_peer_that_never_joins_or_never_calls_ends_the_wait() {
     let machine = support::machine(&["gfx1100"; 2]);
     let hasty = devices(&machine, 2, SHORT);
-    assert_says(Rank::join(&hasty[0], 0, 2, &GroupId::new(&hasty[0]).unwrap()), "not all of the 2 ranks joined within 2s");
+    assert_says(
+        Rank::join(&hasty[0], 0, 2, &GroupId::new(&hasty[0]).unwrap()),
+        "not all of the 2 ranks joined within 2s",
+    );
     let ranks = Rank::of_devices(&hasty).unwrap();
     assert_says(ranks[0].all_gather(&ones(&ranks[0])).unwrap().finish(), "did not make its call within 2s");
     assert_says(ranks[1].all_gather(&ones(&ranks[1])), "did not make its call");

@@ -110,7 +110,8 @@ fn the_host_does_not_wait_and_an_operand_may_be_overwritten_at_once() {
         })
     };
     step().iter().for_each(|sum| assert_eq!(host(sum).unwrap(), [2.0, 4.0]));
-    let waits = || ["hipStreamSynchronize", "hipEventSynchronize", "hipFree"].map(|call| machine.counts().calls_to(call));
+    let waits =
+        || ["hipStreamSynchronize", "hipEventSynchronize", "hipFree"].map(|call| machine.counts().calls_to(call));
     let (before, sums) = (waits(), step());
     assert_eq!(waits(), before);
     sums.iter().for_each(|sum| assert_eq!(host(sum).unwrap(), [20.0, 40.0]));

@@ -9,6 +9,7 @@ use cubecl::ir::DeviceIdentity;
 use roctane::lazy::Graph;
 use roctane::{Device, DeviceOptions, Selector, Vendor};
 
+use crate::distributed::Unfinished;
 use crate::failure::{Failure, Result};
 
 /// Burn's devices are plain numbers that nothing closes, so each of these lasts as long as the process.
@@ -22,13 +23,14 @@ thread_local! {
     static UNREPORTED: RefCell<BTreeMap<usize, Vec<Failure>>> = const { RefCell::new(BTreeMap::new()) };
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// What stands behind `Device::rocm(index)`. It opens at its first use.
 pub struct Gpu {
-    index: usize,
+    pub(crate) index: usize,
+    pub(crate) unfinished: Unfinished,
     graph: OnceLock<Graph>,
     opening: Mutex<()>,
     next_seed: Mutex<u64>,
@@ -40,6 +42,7 @@ impl Gpu {
         lock(&GPUS).entry(index).or_insert_with(|| {
             Box::leak(Box::new(Self {
                 index,
+                unfinished: Unfinished::default(),
                 graph: OnceLock::new(),
                 opening: Mutex::default(),
                 next_seed: Mutex::new(RandomState::new().hash_one(index)),
@@ -149,6 +152,7 @@ pub(crate) fn roctane_burn_device_count() -> usize {
     match first.unwrap_or(Selector::Rocm(0)) {
         Selector::Rocm(first) => from(Vendor::Amd, first),
         Selector::Cuda(first) => from(Vendor::Nvidia, first),
+        Selector::Sim { count: Some(count), index, .. } => count.saturating_sub(index),
         _ => Gpu::at(0).runtime().is_ok().into(),
     }
 }

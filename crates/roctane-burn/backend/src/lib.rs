@@ -5,6 +5,7 @@
 //! - An op that the runtime's lazy graph has a node for is recorded there, and fusing it is the graph's business. Any
 //!   other reads its operands and runs at once.
 
+mod distributed;
 mod dtype;
 mod failure;
 mod gpu;
@@ -12,7 +13,6 @@ mod ops;
 mod primitive;
 mod quantized;
 
-use burn_backend::distributed::{CollectiveTensor, DistributedOps, ReduceOperation};
 use burn_backend::ops::TransactionOps;
 use burn_backend::{
     Backend, BackendTypes, DType, DTypeUsage, DTypeUsageSet, DeviceId, ExecutionError, GraphUnsupported,
@@ -97,13 +97,3 @@ impl Backend for Roctane {
 
 /// The first read waits for the device, and the others then have nothing to wait for.
 impl TransactionOps<Self> for Roctane {}
-
-impl DistributedOps<Self> for Roctane {
-    fn all_reduce(tensor: Primitive, _: ReduceOperation, _: Vec<DeviceId>) -> CollectiveTensor<Self> {
-        let refusal = "Roctane has no collective ops; move the tensors to one device with `to_device`, and add them";
-        CollectiveTensor::new(tensor.map(|_, _| Err(Failure::new(refusal))))
-    }
-
-    /// No collective op is ever under way.
-    fn sync_collective(_: &Device) {}
-}

@@ -1,4 +1,4 @@
-//! Unpacks a published Candle crate into `OUT_DIR` and edits the copy, for the build scripts of Roctane's shims.
+//! Unpacks a published crate into `OUT_DIR` and edits the copy, for the build scripts of Roctane's shims.
 //!
 //! This crate knows how to apply an [`Edit`]. Which edits there are, each shim says in its own `edits.rs`.
 
@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use std::{env, fs, io};
 
 pub use edit::{Change, Edit};
-pub use release::{CANDLE_CORE, CANDLE_NN, Release};
+pub use release::{BURN_STORE, CANDLE_CORE, CANDLE_NN, Release};
 
 #[derive(Debug, thiserror::Error)]
 enum Error {

@@ -36,6 +36,13 @@ pub const CANDLE_NN: Release = Release {
     sha256: "437fabe77547c2447c7bdf3cc946e19db29a2832440176b419f77c80b0a9a05e",
 };
 
+/// The burn-store that Burn's one edited shim is made from.
+pub const BURN_STORE: Release = Release {
+    name: "burn-store",
+    version: "0.22.1",
+    sha256: "7b57e5f7b3a007270fd677d70157dcf4a254235918bb92de13d956c6e1323a10",
+};
+
 impl Release {
     /// Unpacks it afresh as `out/NAME`, and returns that folder.
     pub(crate) fn unpack(&self, out: &Path) -> Result<PathBuf, Error> {

@@ -5,12 +5,13 @@ use std::path::Path;
 
 use roctane::{ByteSize, Chip, Device, Vendor};
 use roctane_hip_sys::{Hip, Hiprtc, Library, LoadError, hipSuccess};
-use roctane_miopen_sys::{Miopen, Rocblas, TensileFiles};
+use roctane_miopen_sys::{Miopen, Rccl, Rocblas, TensileFiles};
 use serde_json::json;
 
 use super::{Finding, Status};
 
 const REQUIRED: &str = "not found; install ROCm 6 or later, or set ROCM_PATH";
+const FOR_GROUPS: &str = "not found beside HIP; only groups of several GPUs use it";
 const OPTIONAL: &str = "not found beside HIP; only the vendor and im2col convolutions use it";
 
 /// `chips` are the AMD GPUs.
@@ -37,8 +38,29 @@ pub fn libraries(hip: &Result<Hip, LoadError>, chips: &[Chip]) -> Vec<Finding> {
         let note =
             |arch| Status::Note.of("rocBLAS kernels", format_args!("none for {arch}, so it is not called there"));
         findings.extend(chips.iter().filter(is_bare).map(Chip::arch).map(note));
+        let rccl = Rccl::beside(hip);
+        findings.push(library("RCCL", FOR_GROUPS, rccl.as_ref().map(|rccl| (rccl.path(), Some(rccl.version())))));
     }
     findings
+}
+
+/// Whose memory each of `count` AMD GPUs can reach directly, if there are several.
+pub fn peer_access(hip: &Hip, count: usize) -> Vec<Finding> {
+    let reaches = |from: usize, to: usize| {
+        let mut can = 0;
+        // SAFETY: `can` is a valid place for the answer, and HIP checks the indices.
+        from != to && unsafe { hip.hipDeviceCanAccessPeer(&mut can, from as i32, to as i32) } == hipSuccess && can != 0
+    };
+    let finding = |from: usize| {
+        let peers: Vec<_> = (0..count).filter(|&to| reaches(from, to)).map(|to| format!("rocm:{to}")).collect();
+        let name = format!("peers of rocm:{from}");
+        let finding = match peers.is_empty() {
+            true => Status::Note.of(name, "none, so its copies and collectives pass through the host's memory"),
+            false => Status::Ok.of(name, peers.join(", ")),
+        };
+        Finding { figures: json!({ "peers": peers }), ..finding }
+    };
+    (0..count).filter(|_| count > 1).map(finding).collect()
 }
 
 fn library(name: &str, if_absent: &str, found: Result<(Option<&Path>, Option<String>), &LoadError>) -> Finding {
@@ -105,4 +127,20 @@ pub fn defaults(device: &Device) -> impl Iterator<Item = Finding> {
     let dtype = std::iter::once_with(|| device.fastest_dtype().ok()).flatten();
     let dtype = dtype.map(|dtype| Status::Ok.of("dtype", format_args!("{dtype}: the chip multiplies none faster")));
     decisions.chain([describe("chip", device.chip()), available]).chain(dtype)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_of_several_gpus_names_its_peers_or_says_that_it_has_none() {
+        let details = |count, linked| {
+            let add = |machine: roctane_sim::MachineBuilder, _| machine.device("gfx1100".parse().unwrap());
+            let machine = (0..count).fold(roctane_sim::Machine::builder(), add).peer_access(linked).build();
+            peer_access(&machine.hip(), count).into_iter().map(|finding| finding.detail).collect::<Vec<_>>()
+        };
+        assert_eq!(details(3, true), ["rocm:1, rocm:2", "rocm:0, rocm:2", "rocm:0, rocm:1"]);
+        assert!(details(2, false)[1].starts_with("none") && details(1, true).is_empty());
+    }
 }

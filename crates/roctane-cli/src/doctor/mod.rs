@@ -97,7 +97,8 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     let (root, visible) = (Path::new("/"), chips.iter().map(Chip::arch).collect::<Vec<_>>());
     let stack = strix_halo::findings(root, || machine::rocm_release(hip.as_ref().ok()?));
     report.section("kernel_driver", kernel_driver::findings(root, &visible).into_iter().chain(stack))?;
-    report.section("devices", lists.iter().flat_map(|(vendor, list)| machine::devices(*vendor, list)))?;
+    let peers = hip.iter().flat_map(|hip| machine::peer_access(hip, chips.len()));
+    report.section("devices", lists.iter().flat_map(|(vendor, list)| machine::devices(*vendor, list)).chain(peers))?;
 
     match Device::open(options) {
         Ok(device) => {

@@ -21,6 +21,8 @@ const KNOWN: &[(&str, bool, &str)] = &[
     ("ROCTANE_CONV", false, "chooses the convolution algorithm"),
     ("ROCTANE_MATMUL", false, "chooses what runs matrix products"),
     ("ROCTANE_FP8_ACTIVATIONS", false, "at 1, rounds the rows of products with fp8 weights to fp8 too"),
+    ("ROCTANE_GROUP_TIMEOUT", false, "sets how long a GPU of a group waits for the others"),
+    ("NCCL_COMM_BLOCKING", true, "keeps a group of GPUs from timing out"),
     ("ROCTANE_FUSION", false, "turns the fusion of Candle's and Burn's ops on or off"),
     ("ROCTANE_TUNING", false, "holds the results of tuning"),
     ("ROCTANE_CACHE_DIR", false, "holds the compiled kernels"),

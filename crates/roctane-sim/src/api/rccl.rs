@@ -6,7 +6,7 @@ use roctane_hip_sys::hipStream_t;
 use roctane_miopen_sys::*;
 
 use super::{library_call, on_machine, put};
-use crate::state::{Call, Handle, Outcome, State, Verb, fail, misuse};
+use crate::state::{Call, Handle, Outcome, State, Verb, misuse};
 
 fn call(name: &'static str, body: impl FnOnce(&mut State) -> Outcome) -> ncclResult_t {
     library_call(name, ncclSystemError, body)
@@ -14,10 +14,9 @@ fn call(name: &'static str, body: impl FnOnce(&mut State) -> Outcome) -> ncclRes
 
 /// A call that has more to do. Inside a group, it is `ncclGroupEnd` that says so.
 fn begin(name: &'static str, body: impl FnOnce(&mut State) -> Outcome) -> ncclResult_t {
-    call(name, |state| {
-        body(state)?;
-        if state.thread().group_depth == 0 { fail(ncclInProgress) } else { Ok(()) }
-    })
+    let mut is_grouped = false;
+    let code = call(name, |state| body(state).map(|()| is_grouped = state.thread().group_depth > 0));
+    if code == ncclSuccess && !is_grouped { ncclInProgress } else { code }
 }
 
 pub unsafe extern "C" fn ncclGetVersion(version: *mut c_int) -> ncclResult_t {

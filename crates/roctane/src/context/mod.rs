@@ -116,7 +116,8 @@ fn simulator(selector: &Selector) -> Result<Option<Machine>> {
     if let Some((.., machine)) = shared.iter().find(|known| (&known.0, known.1) == (&spec, count)) {
         return Ok(Some(machine.clone()));
     }
-    let machine = (0..count).fold(Machine::builder(), |machine, _| machine.device(spec.clone())).peer_access(true).build();
+    let machine =
+        (0..count).fold(Machine::builder(), |machine, _| machine.device(spec.clone())).peer_access(true).build();
     shared.push((spec, count, machine.clone()));
     Ok(Some(machine))
 }

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::time::Duration;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::memory::{AllocatorFactory, MemoryOptions};
 use crate::transfer::{CHUNK_SIZES, TransferOptions};
@@ -239,7 +239,8 @@ impl FromStr for Seconds {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let seconds = text.trim().parse::<NonZeroU32>().map_err(|_| Error::option("time", text, "give whole seconds"))?;
+        let seconds =
+            text.trim().parse::<NonZeroU32>().map_err(|_| Error::option("time", text, "give whole seconds"))?;
         Ok(Self(Duration::from_secs(seconds.get().into())))
     }
 }

@@ -55,7 +55,8 @@ impl Selector {
     }
 }
 
-const FORMS: &str = "use auto, rocm:N, cuda:N or sim:ARCH[,memory=SIZE][,xnack=on][,count=1..64[,index=K]], such as sim:gfx1100";
+const FORMS: &str =
+    "use auto, rocm:N, cuda:N or sim:ARCH[,memory=SIZE][,xnack=on][,count=1..64[,index=K]], such as sim:gfx1100";
 
 const MOST_SIMULATED: usize = 64;
 
@@ -117,9 +118,15 @@ mod tests {
 
     #[test]
     fn every_form_prints_as_it_was_written() {
-        for text in
-            ["auto", "rocm:1", "cuda:0", "sim:gfx1100", "sim:gfx90a,memory=16MiB,xnack=on", "sim:gfx906,memory=1025", "sim:gfx942,count=4,index=3"]
-        {
+        for text in [
+            "auto",
+            "rocm:1",
+            "cuda:0",
+            "sim:gfx1100",
+            "sim:gfx90a,memory=16MiB,xnack=on",
+            "sim:gfx906,memory=1025",
+            "sim:gfx942,count=4,index=3",
+        ] {
             assert_eq!(text.parse::<Selector>().unwrap().to_string(), text);
         }
         assert_eq!(" ROCm ".parse::<Selector>().unwrap(), Selector::Rocm(0));
@@ -127,9 +134,20 @@ mod tests {
 
     #[test]
     fn a_malformed_selector_is_refused_with_the_valid_forms() {
-        for text in
-            ["", "gpu", "auto:1", "rocm:-1", "rocm:", "sim", "sim:sm_90", "sim:gfx1100,fast", "sim:gfx90a,xnack=2", "sim:gfx942,count=0", "sim:gfx942,count=65", "sim:gfx942,index=1"]
-        {
+        for text in [
+            "",
+            "gpu",
+            "auto:1",
+            "rocm:-1",
+            "rocm:",
+            "sim",
+            "sim:sm_90",
+            "sim:gfx1100,fast",
+            "sim:gfx90a,xnack=2",
+            "sim:gfx942,count=0",
+            "sim:gfx942,count=65",
+            "sim:gfx942,index=1",
+        ] {
             assert!(text.parse::<Selector>().unwrap_err().to_string().contains("rocm:N"), "{text}");
         }
     }

@@ -168,9 +168,13 @@ impl Communicator {
             self.gpu.call(|driver| driver.queue_wait(self.stream, ready.handle))?;
             match verb {
                 Verb::AllReduce(how) => rccl!(self, ncclAllReduce(from, to, count, element, op(how), comm, stream)),
-                Verb::ReduceScatter(how) => rccl!(self, ncclReduceScatter(from, to, count, element, op(how), comm, stream)),
+                Verb::ReduceScatter(how) => {
+                    rccl!(self, ncclReduceScatter(from, to, count, element, op(how), comm, stream))
+                }
                 Verb::AllGather => rccl!(self, ncclAllGather(from, to, bytes, ncclUint8, comm, stream)),
-                Verb::Broadcast(root) => rccl!(self, ncclBroadcast(from, to, bytes, ncclUint8, root as c_int, comm, stream)),
+                Verb::Broadcast(root) => {
+                    rccl!(self, ncclBroadcast(from, to, bytes, ncclUint8, root as c_int, comm, stream))
+                }
                 Verb::Send(peer) => rccl!(self, ncclSend(from, bytes, ncclUint8, peer as c_int, comm, stream)),
                 Verb::Receive(peer) => rccl!(self, ncclRecv(to, bytes, ncclUint8, peer as c_int, comm, stream)),
             }
@@ -212,6 +216,7 @@ impl Drop for Communicator {
     fn drop(&mut self) {
         self.release(Rccl::ncclCommAbort);
         // SAFETY: the stream is ours, and is not used again.
-        self.gpu.dispose(|driver| unsafe { driver.wait_for_stream(self.stream).and(driver.destroy_stream(self.stream)) });
+        self.gpu
+            .dispose(|driver| unsafe { driver.wait_for_stream(self.stream).and(driver.destroy_stream(self.stream)) });
     }
 }

@@ -143,8 +143,12 @@ impl Shared {
                 }
                 let Some(flight) = flights.front_mut() else { continue };
                 is_busy = true;
-                if flight.ready.has_passed()? && flight.since.get_or_insert_with(Instant::now).elapsed() > self.timeout {
-                    return Err(super::too_late("a peer died, or its call differs: a collective did not end", self.timeout));
+                if flight.ready.has_passed()? && flight.since.get_or_insert_with(Instant::now).elapsed() > self.timeout
+                {
+                    return Err(super::too_late(
+                        "a peer died, or its call differs: a collective did not end",
+                        self.timeout,
+                    ));
                 }
             }
             // Whoever holds them is asking the same.

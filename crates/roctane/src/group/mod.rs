@@ -163,7 +163,11 @@ impl Rank {
             self.check_rank("broadcast", root)?;
             self.device().check_owns(tensor)?;
             let is_root = root == self.rank();
-            let own = if is_root { self.copy_of(tensor, tensor.dtype) } else { self.device().empty(&tensor.shape, tensor.dtype) };
+            let own = if is_root {
+                self.copy_of(tensor, tensor.dtype)
+            } else {
+                self.device().empty(&tensor.shape, tensor.dtype)
+            };
             own.map(Buffers::in_place)
         })
     }
@@ -173,7 +177,9 @@ impl Rank {
     /// A rank's calls run in order, and this one waits for the other side. So of two ranks, one must receive first.
     pub fn send(&self, tensor: &Tensor, to: usize) -> Result<Pending> {
         self.check_peer("send", to)?;
-        self.begin(Verb::Send(to), &tensor.shape, tensor.dtype, || self.copy_of(tensor, tensor.dtype).map(Buffers::in_place))
+        self.begin(Verb::Send(to), &tensor.shape, tensor.dtype, || {
+            self.copy_of(tensor, tensor.dtype).map(Buffers::in_place)
+        })
     }
 
     /// The next tensor that the rank `from` sends to this one, which has this shape and type.
@@ -205,7 +211,13 @@ impl Rank {
         self.device().copy(tensor, &copy).map(|()| copy)
     }
 
-    fn begin(&self, verb: Verb, shape: &[usize], dtype: DType, prepare: impl FnOnce() -> Result<Buffers>) -> Result<Pending> {
+    fn begin(
+        &self,
+        verb: Verb,
+        shape: &[usize],
+        dtype: DType,
+        prepare: impl FnOnce() -> Result<Buffers>,
+    ) -> Result<Pending> {
         let (lane, name): (Lane, _) = match verb {
             Verb::Send(to) => (Some([self.rank(), to]), "a transfer".into()),
             Verb::Receive(from) => (Some([from, self.rank()]), "a transfer".into()),

@@ -118,7 +118,8 @@ impl Team {
         let part = part.and_then(|part| self.compare(turn, *rank, request).map(|()| part));
 
         let is_here = |rank: &usize| self.members.iter().any(|member| member.1 == *rank);
-        let (here, all) = lane.map_or((self.members.len(), self.size), |pair| (pair.into_iter().filter(is_here).count(), 2));
+        let (here, all) =
+            lane.map_or((self.members.len(), self.size), |pair| (pair.into_iter().filter(is_here).count(), 2));
         let parts = meetings.waiting.entry(turn).or_default();
         parts.push(part.as_ref().cloned().map_err(|error| match error {
             Error::Group { cause } => cause.clone(),
@@ -147,9 +148,9 @@ impl Team {
     fn compare(&self, turn: Turn, rank: usize, request: String) -> Result<()> {
         match lock(&self.ledger).entry(turn).or_insert_with(|| (rank, request.clone())) {
             (_, first) if *first == request => Ok(()),
-            (other, first) => {
-                Err(Error::group(format!("ranks disagree: rank {other} called for {first}, and rank {rank} for {request}")))
-            }
+            (other, first) => Err(Error::group(format!(
+                "ranks disagree: rank {other} called for {first}, and rank {rank} for {request}"
+            ))),
         }
     }
 
@@ -166,7 +167,8 @@ impl Team {
 
     /// Waits until a part has been queued or has failed, which is once this process's other ranks have come.
     pub fn await_launch(&self, part: &Part) {
-        let waits = |_: &mut Meetings| part.done.get().is_none() && part.verdict.get().is_none() && self.check().is_ok();
+        let waits =
+            |_: &mut Meetings| part.done.get().is_none() && part.verdict.get().is_none() && self.check().is_ok();
         let waited = self.changed.wait_timeout_while(lock(&self.meetings), self.timeout, waits);
         let _meetings = waited.unwrap_or_else(PoisonError::into_inner);
         if part.done.get().is_none() && part.verdict.get().is_none() {

@@ -16,6 +16,7 @@ mod bool;
 mod convolution;
 mod create;
 mod float;
+mod grid_sample;
 mod index;
 mod int;
 mod layout;

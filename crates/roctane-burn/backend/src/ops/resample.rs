@@ -1,12 +1,10 @@
-//! Pooling, interpolation and grid sampling.
+//! Pooling and interpolation.
 
 use burn_backend::Shape;
-use burn_backend::ops::{GridSampleOptions, GridSamplePaddingMode, InterpolateMode, InterpolateOptions};
-use roctane::{Binary, Device, Interpolation, Pool, Resize, Slide, Tensor, Unary};
+use burn_backend::ops::{InterpolateMode, InterpolateOptions};
+use roctane::{Interpolation, Pool, Resize, Slide};
 
 use crate::Primitive;
-use crate::dtype::wide;
-use crate::failure::{Failure, Result};
 
 /// The windows of a pooling of the last two axes, as Burn gives them.
 pub(super) struct Windows {
@@ -57,26 +55,6 @@ pub(super) fn resizes(extents: [usize; 2], options: &InterpolateOptions) -> [Res
     extents.map(|extent| Resize::new(extent, method).align_corners(options.align_corners))
 }
 
-/// From coordinates that run from -1 to 1, to pixels on an axis of `extent`.
-fn to_pixels(device: &Device, coordinates: &Tensor, extent: usize, options: &GridSampleOptions) -> Result<Tensor> {
-    let last = extent.saturating_sub(1) as f64;
-    let (start, span) = if options.align_corners { (0.0, last) } else { (-0.5, extent as f64) };
-    let mut pixels = device.affine(&device.binary(Binary::Add, coordinates, 1)?, span / 2.0, start)?;
-    if options.padding_mode == GridSamplePaddingMode::Reflection && span > 0.0 {
-        let phase = device.binary(Binary::Remainder, &device.binary(Binary::Sub, &pixels, start)?, 2.0 * span)?;
-        let from_the_end = device.unary(Unary::Abs, &device.binary(Binary::Sub, &phase, span)?)?;
-        pixels = device.affine(&from_the_end, -1, span + start)?;
-    }
-    if options.padding_mode != GridSamplePaddingMode::Zeros {
-        pixels = device.clamp(&pixels, 0, last)?;
-    }
-    match options.mode {
-        InterpolateMode::Bilinear => Ok(pixels),
-        InterpolateMode::Nearest => Ok(device.unary(Unary::RoundEven, &pixels)?),
-        ref other => Err(Failure::new(format!("grid_sample_2d has no {other:?} mode; use Bilinear or Nearest"))),
-    }
-}
-
 impl Primitive {
     pub(super) fn average(self, shape: Shape, pools: &[Pool]) -> Self {
         self.reshaping(shape, |device, tensor| Ok(device.average_pool(&tensor, pools)?))
@@ -94,19 +72,5 @@ impl Primitive {
             return self.record(shape, |graph, x| Ok(graph.doubled(x)?));
         }
         self.reshaping(shape, |device, tensor| Ok(device.interpolate(&tensor, &resizes(extents, options))?))
-    }
-
-    pub(super) fn grid_sample(self, grid: Self, options: GridSampleOptions) -> Self {
-        let ([batch, down, across, _], dtype) = (grid.shape.dims(), wide(self.dtype));
-        let shape = resized(&self.shape, &[down, across]);
-        self.reshaping(&shape, |device, images| {
-            let pairs = device.reshaped(&device.cast(&grid.tensor()?, dtype)?, &[batch, down * across, 2])?;
-            // Each pair is x and then y.
-            let pixels = |i: usize| {
-                let coordinates = pairs.narrow(2, i, 1)?.reshape(&[batch, down * across])?;
-                to_pixels(device, &coordinates, images.shape()[3 - i], &options)
-            };
-            Ok(device.sample(&images, &pixels(1)?, &pixels(0)?)?.reshape(&shape)?)
-        })
     }
 }

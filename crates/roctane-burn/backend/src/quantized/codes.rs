@@ -1,13 +1,40 @@
 //! Values as the codes of a scheme, and codes as packed bytes. Unpacked, each code is an i8.
 
-use burn_backend::quantization::{QuantScheme, QuantStore, QuantValue};
+use burn_backend::quantization::{QuantMode, QuantScheme, QuantStore, QuantValue};
 use roctane::{Binary, DType, Device, Result, Tensor, Unary};
 
+/// NF4, from Dettmers and others, "QLoRA" (2023). Burn has no way to give a scheme another table.
+#[rustfmt::skip]
+const NORMAL_FLOATS: [f32; 16] = [
+    -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43, -0.091_050_036, 0.0,
+    0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
+];
+
+/// The least and the greatest scaled value.
+pub(super) fn range(scheme: &QuantScheme) -> (f32, f32) {
+    if scheme.mode == QuantMode::Lookup { (-1.0, 1.0) } else { scheme.value.range() }
+}
+
+/// The entries of a table that the low four bits of the codes choose.
+fn look_up(device: &Device, codes: &Tensor, table: &[f32]) -> Result<Tensor> {
+    let places = device.reshaped(&device.binary(Binary::BitAnd, codes, 15)?, &[codes.len()])?;
+    device.index_select(&device.tensor_from_slice(table, &[16])?, 0, &places)?.reshape(codes.shape())
+}
+
 /// The codes of scaled values in f32.
-pub(super) fn encode(device: &Device, values: &Tensor, kind: QuantValue) -> Result<Tensor> {
-    let (low, high) = kind.range();
+pub(super) fn encode(device: &Device, values: &Tensor, scheme: &QuantScheme) -> Result<Tensor> {
+    if scheme.mode == QuantMode::Lookup {
+        // The nearest entry's index is the number of midpoints below the value.
+        let codes = device.zeros(values.shape(), DType::U8)?;
+        for pair in NORMAL_FLOATS.windows(2) {
+            let is_above = device.binary(Binary::Greater, values, pair[0].midpoint(pair[1]))?;
+            device.binary_into(Binary::Add, &codes, &is_above, &codes)?;
+        }
+        return codes.reinterpret(DType::I8);
+    }
+    let (low, high) = range(scheme);
     let values = device.clamp(values, low, high)?;
-    match kind {
+    match scheme.value {
         QuantValue::E4M3 => device.cast(&values, DType::F8E4M3)?.reinterpret(DType::I8),
         QuantValue::E5M2 => device.cast(&values, DType::F8E5M2)?.reinterpret(DType::I8),
         // The codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, which lie on three lines. The sign bit is -8.
@@ -27,15 +54,14 @@ pub(super) fn encode(device: &Device, values: &Tensor, kind: QuantValue) -> Resu
 }
 
 /// The scaled values of codes, in new memory of f32.
-pub(super) fn decode(device: &Device, codes: &Tensor, kind: QuantValue) -> Result<Tensor> {
-    match kind {
+pub(super) fn decode(device: &Device, codes: &Tensor, scheme: &QuantScheme) -> Result<Tensor> {
+    match scheme.value {
+        _ if scheme.mode == QuantMode::Lookup => look_up(device, codes, &NORMAL_FLOATS),
         QuantValue::E4M3 => device.cast(&codes.reinterpret(DType::F8E4M3)?, DType::F32),
         QuantValue::E5M2 => device.cast(&codes.reinterpret(DType::F8E5M2)?, DType::F32),
         QuantValue::E2M1 => {
             let sizes = [0.0f32, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
-            let table = device.tensor_from_slice([sizes, sizes.map(|size| -size)].as_flattened(), &[16])?;
-            let places = device.reshaped(&device.binary(Binary::BitAnd, codes, 15)?, &[codes.len()])?;
-            device.index_select(&table, 0, &places)?.reshape(codes.shape())
+            look_up(device, codes, [sizes, sizes.map(|size| -size)].as_flattened())
         }
         _ => device.cast(codes, DType::F32),
     }

@@ -31,11 +31,11 @@ pub struct Quantized {
 }
 
 pub(crate) fn is_supported(scheme: &QuantScheme) -> bool {
-    scheme.mode == QuantMode::Symmetric && quantizable(scheme)
+    (scheme.mode == QuantMode::Symmetric || scheme.size_bits_value() == 4) && quantizable(scheme)
 }
 
 fn check(scheme: &QuantScheme) -> Result<()> {
-    let advice = "use a symmetric mode and, for two levels, f16 or ue4m3 block scales under an f32 one";
+    let advice = "a lookup takes values of 4 bits, and two levels take f16 or ue4m3 block scales under an f32 one";
     is_supported(scheme).then_some(()).ok_or_else(|| Failure::new(format!("{scheme:?} is not supported; {advice}")))
 }
 
@@ -120,7 +120,7 @@ impl QTensorOps<Self> for Roctane {
             let inverse =
                 device.unary(Unary::Recip, &device.binary(Binary::Mul, &scales.reshape(&spread)?, &global)?)?;
             let values = device.cast(&tensor.tensor()?, Stored::F32)?.reshape(&blocks)?;
-            let codes = codes::encode(device, &device.binary(Binary::Mul, &values, &inverse)?, scheme.value)?;
+            let codes = codes::encode(device, &device.binary(Binary::Mul, &values, &inverse)?, scheme)?;
             Ok([device.reshaped(&codes, &tensor.shape)?, scales, global])
         });
         Quantized::assemble(tensor.gpu, &tensor.shape, *scheme, parts)
@@ -128,7 +128,7 @@ impl QTensorOps<Self> for Roctane {
 
     /// In f32, where Burn's default would find the scales in the tensor's own type.
     fn quantize_dynamic(tensor: Primitive, scheme: &QuantScheme) -> Quantized {
-        let (low, high) = scheme.value.range();
+        let (low, high) = codes::range(scheme);
         let mut scales = tensor.clone().derive(scales::grid(scheme, &tensor.shape), DType::F32, |device, values| {
             let ([blocks, _], grid) = (scales::split(scheme, &tensor.shape)?, scales::grid(scheme, &tensor.shape));
             if values.is_empty() {
@@ -154,7 +154,7 @@ impl QTensorOps<Self> for Roctane {
         tensor.codes().derive(shape, dtype, |device, codes| {
             let [blocks, spread] = scales::split(scheme, shape)?;
             let factors = device.binary(Binary::Mul, &scales.tensor()?.reshape(&spread)?, &global.tensor()?)?;
-            let values = codes::decode(device, &codes, scheme.value)?;
+            let values = codes::decode(device, &codes, scheme)?;
             let in_blocks = values.reshape(&blocks)?;
             device.binary_into(Binary::Mul, &in_blocks, &factors, &in_blocks)?;
             Ok(values)

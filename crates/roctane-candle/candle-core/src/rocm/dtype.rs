@@ -19,7 +19,7 @@ const PAIRS: [(DType, Native); 10] = [
 ];
 
 /// Fails for the types that Candle only stores. Their bytes are held as u8.
-pub(super) fn native(dtype: DType) -> Result<Native> {
+pub fn native(dtype: DType) -> Result<Native> {
     let pair = PAIRS.iter().find(|pair| pair.0 == dtype);
     pair.map(|pair| pair.1).ok_or_else(|| Error::UnsupportedDTypeForOp(dtype, "any op").bt())
 }

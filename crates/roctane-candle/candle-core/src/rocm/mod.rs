@@ -14,6 +14,8 @@ mod storage;
 mod weights;
 
 pub use device::RocmDevice;
+#[doc(hidden)]
+pub use dtype::native;
 pub use error::RocmError;
 pub use roctane;
 #[doc(inline)]

@@ -10,7 +10,9 @@ use roctane_hip_sys::*;
 
 use super::free_memory::FreeMemory;
 use super::{Instance, hip};
-use crate::driver::{Blas, Collectives, Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status};
+use crate::driver::{
+    Blas, Collectives, Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status,
+};
 use crate::{MemoryKind, Result};
 
 pub(super) struct AmdDevice {

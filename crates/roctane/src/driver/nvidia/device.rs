@@ -11,7 +11,9 @@ use rustc_hash::FxHashMap;
 
 use super::{NvidiaCompiler, cuda};
 use crate::driver::libraries::absence;
-use crate::driver::{Blas, Collectives, Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status};
+use crate::driver::{
+    Blas, Collectives, Compiler, ConvLibrary, Driver, Failure, Found, GemmLibrary, Handle, Launch, Peer, Status,
+};
 use crate::sync::lock;
 use crate::{MemoryKind, Result};
 

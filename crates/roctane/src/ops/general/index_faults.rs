@@ -69,7 +69,8 @@ impl State {
             (record.filled != 0).then_some((slot, Cause::Index { index, extent: record.bound as usize }))
         };
         let of_group = |(slot, verdict): (_, Arc<Verdict>)| Some((slot, Cause::Collective(verdict.get()?.clone())));
-        let causes = records.iter().enumerate().filter_map(of_index).chain(self.verdicts.drain(..).filter_map(of_group));
+        let causes =
+            records.iter().enumerate().filter_map(of_index).chain(self.verdicts.drain(..).filter_map(of_group));
         let fault = |(slot, cause)| Arc::new(Fault { slot, cause, thread: self.threads[slot], told: false.into() });
         let faults: Vec<_> = causes.map(fault).collect();
         if !faults.is_empty() {
