@@ -1,8 +1,9 @@
-//! MIOpen's, rocBLAS's and hipBLASLt's constants.
+//! The libraries' constants.
 
 #![allow(missing_docs, reason = "the names are those of the C headers")]
 
 use crate::hipblaslt::*;
+use crate::rccl::{ncclDataType_t, ncclRedOp_t, ncclResult_t};
 use crate::types::*;
 
 pub const miopenStatusSuccess: miopenStatus_t = 0;
@@ -67,3 +68,20 @@ pub const HIPBLASLT_MATMUL_DESC_A_SCALE_POINTER: hipblasLtMatmulDescAttributes_t
 pub const HIPBLASLT_MATMUL_DESC_B_SCALE_POINTER: hipblasLtMatmulDescAttributes_t = 6;
 
 pub const HIPBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: hipblasLtMatmulPreferenceAttributes_t = 1;
+
+pub const ncclSuccess: ncclResult_t = 0;
+pub const ncclSystemError: ncclResult_t = 2;
+pub const ncclInvalidArgument: ncclResult_t = 4;
+pub const ncclInvalidUsage: ncclResult_t = 5;
+pub const ncclRemoteError: ncclResult_t = 6;
+pub const ncclInProgress: ncclResult_t = 7;
+
+pub const ncclSum: ncclRedOp_t = 0;
+pub const ncclAvg: ncclRedOp_t = 4;
+
+pub const ncclUint8: ncclDataType_t = 1;
+pub const ncclInt64: ncclDataType_t = 4;
+pub const ncclFloat16: ncclDataType_t = 6;
+pub const ncclFloat32: ncclDataType_t = 7;
+pub const ncclFloat64: ncclDataType_t = 8;
+pub const ncclBfloat16: ncclDataType_t = 9;

@@ -37,7 +37,7 @@ pub struct ncclConfig_t {
     pub magic: c_uint,
     /// The version whose fields it has.
     pub version: c_uint,
-    /// Whether calls wait for other ranks, or else return [`ncclInProgress`].
+    /// Whether calls wait for other ranks, or else return `ncclInProgress`.
     pub blocking: c_int,
     /// A later version's field, which would otherwise be padding.
     pub cgaClusterSize: c_int,
@@ -48,29 +48,6 @@ impl ncclConfig_t {
     pub const NONBLOCKING: Self =
         Self { size: size_of::<Self>(), magic: 0xcafe_beef, version: 21400, blocking: 0, cgaClusterSize: c_int::MIN };
 }
-
-#[allow(missing_docs)]
-mod codes {
-    use super::*;
-
-    pub const ncclSuccess: ncclResult_t = 0;
-    pub const ncclSystemError: ncclResult_t = 2;
-    pub const ncclInvalidArgument: ncclResult_t = 4;
-    pub const ncclInvalidUsage: ncclResult_t = 5;
-    pub const ncclRemoteError: ncclResult_t = 6;
-    pub const ncclInProgress: ncclResult_t = 7;
-
-    pub const ncclSum: ncclRedOp_t = 0;
-    pub const ncclAvg: ncclRedOp_t = 4;
-
-    pub const ncclUint8: ncclDataType_t = 1;
-    pub const ncclInt64: ncclDataType_t = 4;
-    pub const ncclFloat16: ncclDataType_t = 6;
-    pub const ncclFloat32: ncclDataType_t = 7;
-    pub const ncclFloat64: ncclDataType_t = 8;
-    pub const ncclBfloat16: ncclDataType_t = 9;
-}
-pub use codes::*;
 
 function_table! {
     /// RCCL's collectives. The methods are the C functions of `rccl.h`.
