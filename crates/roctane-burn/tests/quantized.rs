@@ -101,7 +101,8 @@ fn a_lookup_gives_the_nearest_normal_float_of_each_block_and_survives_the_host()
     for scheme in [lookup, lookup.with_store(QuantStore::Native)] {
         let q = x.clone().quantize_dynamic(&scheme.per_block([16], ScaleDtype::F32));
         for q in [Tensor::from_data(q.to_data(), &device()), q.transpose().transpose()] {
-            assert!(error(&values::<2>(q.dequantize()), &expected) < 2e-4);
+            let actual = values::<2>(q.dequantize());
+            assert!(error(&actual, &expected) < 2e-4, "{scheme:?}: {actual:?} is not {expected:?}");
         }
     }
 }

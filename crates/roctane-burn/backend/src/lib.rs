@@ -15,8 +15,7 @@ mod quantized;
 
 use burn_backend::ops::TransactionOps;
 use burn_backend::{
-    Backend, BackendTypes, DType, DTypeUsage, DTypeUsageSet, DeviceId, ExecutionError, GraphUnsupported,
-    MemoryPoolUsage,
+    Backend, BackendTypes, DType, DTypeUsage, DTypeUsageSet, ExecutionError, GraphUnsupported, MemoryPoolUsage,
 };
 use cubecl::Device;
 pub use failure::Failure;

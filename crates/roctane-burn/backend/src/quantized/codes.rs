@@ -10,9 +10,10 @@ const NORMAL_FLOATS: [f32; 16] = [
     0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
 ];
 
-/// The least and the greatest scaled value.
-pub(super) fn range(scheme: &QuantScheme) -> (f32, f32) {
-    if scheme.mode == QuantMode::Lookup { (-1.0, 1.0) } else { scheme.value.range() }
+/// It is stretched over the range of the scheme's values, since Burn finds scales from that in every mode.
+fn table(scheme: &QuantScheme) -> [f32; 16] {
+    let (low, high) = scheme.value.range();
+    NORMAL_FLOATS.map(|entry| entry * (high - low) / 2.0)
 }
 
 /// The entries of a table that the low four bits of the codes choose.
@@ -26,13 +27,13 @@ pub(super) fn encode(device: &Device, values: &Tensor, scheme: &QuantScheme) -> 
     if scheme.mode == QuantMode::Lookup {
         // The nearest entry's index is the number of midpoints below the value.
         let codes = device.zeros(values.shape(), DType::U8)?;
-        for pair in NORMAL_FLOATS.windows(2) {
+        for pair in table(scheme).windows(2) {
             let is_above = device.binary(Binary::Greater, values, pair[0].midpoint(pair[1]))?;
             device.binary_into(Binary::Add, &codes, &is_above, &codes)?;
         }
         return codes.reinterpret(DType::I8);
     }
-    let (low, high) = range(scheme);
+    let (low, high) = scheme.value.range();
     let values = device.clamp(values, low, high)?;
     match scheme.value {
         QuantValue::E4M3 => device.cast(&values, DType::F8E4M3)?.reinterpret(DType::I8),
@@ -56,7 +57,7 @@ pub(super) fn encode(device: &Device, values: &Tensor, scheme: &QuantScheme) -> 
 /// The scaled values of codes, in new memory of f32.
 pub(super) fn decode(device: &Device, codes: &Tensor, scheme: &QuantScheme) -> Result<Tensor> {
     match scheme.value {
-        _ if scheme.mode == QuantMode::Lookup => look_up(device, codes, &NORMAL_FLOATS),
+        _ if scheme.mode == QuantMode::Lookup => look_up(device, codes, &table(scheme)),
         QuantValue::E4M3 => device.cast(&codes.reinterpret(DType::F8E4M3)?, DType::F32),
         QuantValue::E5M2 => device.cast(&codes.reinterpret(DType::F8E5M2)?, DType::F32),
         QuantValue::E2M1 => {

@@ -128,7 +128,7 @@ impl QTensorOps<Self> for Roctane {
 
     /// In f32, where Burn's default would find the scales in the tensor's own type.
     fn quantize_dynamic(tensor: Primitive, scheme: &QuantScheme) -> Quantized {
-        let (low, high) = codes::range(scheme);
+        let (low, high) = scheme.value.range();
         let mut scales = tensor.clone().derive(scales::grid(scheme, &tensor.shape), DType::F32, |device, values| {
             let ([blocks, _], grid) = (scales::split(scheme, &tensor.shape)?, scales::grid(scheme, &tensor.shape));
             if values.is_empty() {
