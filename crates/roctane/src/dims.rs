@@ -5,20 +5,23 @@ use std::ops::{Deref, DerefMut};
 
 use smallvec::SmallVec;
 
-type Numbers = SmallVec<[usize; 5]>;
+const INLINE: usize = 5;
+
+type Numbers = SmallVec<[usize; INLINE]>;
 
 /// A shape, its strides or an order of its axes.
 #[derive(Default, Eq)]
 pub(crate) struct Dims(Numbers);
 
 impl Dims {
+    #[inline]
     pub fn filled(number: usize, rank: usize) -> Self {
-        Self(Numbers::from_elem(number, rank))
+        Self(if rank <= INLINE { Numbers::from_buf_and_len([number; INLINE], rank) } else { vec![number; rank].into() })
     }
 }
 
-/// The derived one would clone the numbers one by one.
 impl Clone for Dims {
+    #[inline]
     fn clone(&self) -> Self {
         self.0[..].into()
     }
@@ -27,26 +30,35 @@ impl Clone for Dims {
 impl Deref for Dims {
     type Target = Numbers;
 
+    #[inline]
     fn deref(&self) -> &Numbers {
         &self.0
     }
 }
 
 impl DerefMut for Dims {
+    #[inline]
     fn deref_mut(&mut self) -> &mut Numbers {
         &mut self.0
     }
 }
 
 impl AsRef<[usize]> for Dims {
+    #[inline]
     fn as_ref(&self) -> &[usize] {
         &self.0
     }
 }
 
 impl From<&[usize]> for Dims {
+    /// A copy of a fixed length needs no call of `memcpy`, which would cost more than the copy.
+    #[inline]
     fn from(numbers: &[usize]) -> Self {
-        Self(Numbers::from_slice(numbers))
+        if numbers.len() > INLINE {
+            return Self(numbers.to_vec().into());
+        }
+        let inline = std::array::from_fn(|axis| numbers.get(axis).copied().unwrap_or(0));
+        Self(Numbers::from_buf_and_len(inline, numbers.len()))
     }
 }
 
@@ -87,8 +99,9 @@ impl<'a> IntoIterator for &'a Dims {
 }
 
 impl<T: AsRef<[usize]> + ?Sized> PartialEq<T> for Dims {
+    #[inline]
     fn eq(&self, other: &T) -> bool {
-        self.0[..] == *other.as_ref()
+        self.0.iter().eq(other.as_ref())
     }
 }
 

@@ -1,5 +1,8 @@
 //! What is derived from a stored node and kept with it: packed filters, f32 vectors, moments and a join's room.
 
+use std::ops::{Deref, DerefMut};
+use std::sync::LazyLock;
+
 use super::Graph;
 use super::form;
 use super::kept::KeptFilter;
@@ -11,8 +14,27 @@ use crate::{DType, FilterOptions, Moments, Result, Tensor};
 /// A layer needs one filter, or two if it sometimes follows an upsample.
 const MOST_FILTERS: usize = 2;
 
+/// Most nodes have nothing of this, and are made and dropped too often to carry its size.
 #[derive(Default)]
-pub(super) struct Derived {
+pub(super) struct Derived(Option<Box<Derivations>>);
+
+impl Deref for Derived {
+    type Target = Derivations;
+
+    fn deref(&self) -> &Derivations {
+        static NONE: LazyLock<Derivations> = LazyLock::new(Derivations::default);
+        self.0.as_deref().unwrap_or_else(|| &NONE)
+    }
+}
+
+impl DerefMut for Derived {
+    fn deref_mut(&mut self) -> &mut Derivations {
+        self.0.get_or_insert_default()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Derivations {
     /// The newest first, each with the form of the view that it was made from.
     filters: Vec<(Tensor, FilterOptions, KeptFilter)>,
     /// All its elements in f32.

@@ -66,7 +66,7 @@ pub(super) struct State {
     /// The number that every element is.
     pub constant: Option<Scalar>,
     /// The memory of a join whose parts have begun to arrive.
-    pub room: Option<Tensor>,
+    pub room: Option<Box<Tensor>>,
     pub derived: Derived,
 }
 

@@ -97,8 +97,13 @@ impl Graph {
     /// Any view of a value, with an offset and strides that count in its row-major order.
     pub fn strided(&self, value: &Value, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Value> {
         let view = &value.0;
-        if offset == 0 && shape == view.shape() && strides == view.form.strides && view.form.is_contiguous() {
-            return Ok(value.clone());
+        if view.form.is_contiguous() {
+            let is_same = offset == 0 && view.form.shape == shape && view.form.strides == strides;
+            return Ok(Value::new(if is_same {
+                view.clone()
+            } else {
+                view.with(view.form.strided(offset, shape, strides)?)
+            }));
         }
         let layout = self.form(&[view.form.len()], view.dtype()).strided(offset, shape, strides)?;
         match compose(&view.form, &layout) {

@@ -36,12 +36,12 @@ impl Graph {
 
     /// The memory of a join that waits. The first part to arrive decides where it is.
     fn room(&self, join: &Node, place: Option<&Place>) -> Result<Tensor> {
-        if let Some(room) = join.state().room.clone() {
+        if let Some(room) = join.state().room.as_deref().cloned() {
             return Ok(room);
         }
         let slot = place.map(|place| self.slot(place)).transpose()?.flatten();
         let room = slot.map_or_else(|| self.allocate_join(join), Ok)?;
-        Ok(join.state().room.get_or_insert(room).clone())
+        Ok(Tensor::clone(join.state().room.get_or_insert(room.into())))
     }
 
     fn copy_unless_there(&self, source: &Tensor, destination: &Tensor) -> Result<()> {

@@ -132,7 +132,9 @@ impl Target<'_> {
         let right = small.is_none().then(|| graph.tensor(&ended.product.right)).transpose()?;
         // The ending may divide a matrix's rows among several axes.
         if let (&[_, depth], 2) = (&left.shape[..], ended.product.right.shape().len()) {
-            left = left.reshape(&[&shape[..shape.len() - 1], &[depth]].concat())?;
+            let mut rows = shape.clone();
+            rows[shape.len() - 1] = depth;
+            left = left.reshape(&rows)?;
         }
         let [bias, gate, residual] = ended.terms.each_ref().map(|term| graph.optional(term));
         let (bias, gate, residual) = (bias?, gate?, residual?);
