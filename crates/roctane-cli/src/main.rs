@@ -18,6 +18,7 @@ mod promises;
 mod summary;
 mod terminal;
 mod tune;
+mod upscale;
 
 use std::process::ExitCode;
 
@@ -27,7 +28,7 @@ use roctane::{DeviceOptions, Selector};
 /// Every error's message is complete in itself, so nothing here needs its type.
 type Result<T = (), E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
-/// Decode and encode with a VAE on an AMD GPU.
+/// Decode and encode with a VAE, and upscale, on an AMD GPU.
 #[derive(Parser)]
 #[command(name = "roctane", version)]
 struct Cli {
@@ -47,6 +48,8 @@ enum Command {
     Decode(decode::Args),
     /// Encode images or clips to latents
     Encode(encode::Args),
+    /// Enlarge pictures or clips with an ESRGAN or SRVGG model
+    Upscale(upscale::Args),
     /// Say what a model or a latent is, and what a decode would need
     Inspect(inspect::Args),
     /// Report what was found and chosen, and test the device
@@ -78,6 +81,7 @@ fn run(Cli { device, command }: Cli) -> Result {
         Command::Demo(args) => demo::run(args, device),
         Command::Decode(args) => decode::run(args, options),
         Command::Encode(args) => encode::run(args, options),
+        Command::Upscale(args) => upscale::run(args, options),
         Command::Inspect(args) => inspect::run(args, options),
         Command::Doctor(args) => doctor::run(args, options),
         Command::Bench(args) => bench::run(args, options),

@@ -2,15 +2,16 @@
 
 use std::num::NonZeroUsize;
 use std::ops::{ControlFlow, Range};
+use std::path::Path;
 
 use roctane::{DType, Device, Tensor};
 use roctane_vae::{
-    Decoder, Encoder, Image, Latent, LatentRange, Model, Options, Progress, Report, Scaling, VideoDecoder,
-    VideoEncoder, VideoLatent,
+    Decoder, Encoder, Image, Latent, LatentRange, Model, Options, Progress, Report, Scaling, Upscaler, UpscalerModel,
+    VideoDecoder, VideoEncoder, VideoLatent,
 };
 
 use crate::Result;
-use crate::args::Size;
+use crate::args::{self, Size};
 
 /// As for a picture that is read. A larger batch is refused before its input is made.
 const MAX_PIXELS: usize = 1 << 28;
@@ -34,6 +35,7 @@ pub struct Extent {
 pub enum Source {
     Decoder(Model),
     Encoder(Model),
+    Upscaler(UpscalerModel),
 }
 
 /// The same on a device.
@@ -42,6 +44,7 @@ pub enum Network {
     Encoder(Encoder),
     VideoDecoder(VideoDecoder),
     VideoEncoder(VideoEncoder),
+    Upscaler(Upscaler),
 }
 
 /// An input in host memory.
@@ -54,27 +57,37 @@ pub enum Input {
 }
 
 impl Source {
-    /// The shape of its input, where the pictures that go in or come out have `size`.
+    /// An upscaler, or else a VAE's decoder.
+    pub fn open(path: &Path) -> Result<Self> {
+        UpscalerModel::open(path).map(Self::Upscaler).or_else(|_| args::open_model(path).map(Self::Decoder))
+    }
+
+    /// The shape of its input, where a VAE's pictures, or those that an upscaler is given, have `size`.
     pub fn input_shape(&self, Size { width, height }: Size, extent: Extent) -> Result<Vec<usize>> {
-        let (Self::Decoder(model) | Self::Encoder(model)) = self;
-        let (batch, frames, factor) = (extent.batch.get(), extent.frames.get(), model.spatial_factor());
+        let (batch, frames) = (extent.batch.get(), extent.frames.get());
+        if batch.saturating_mul(width).saturating_mul(height) > MAX_PIXELS {
+            return Err(format!("{batch} images of {width}x{height} are past the limit of {MAX_PIXELS} pixels").into());
+        }
+        let model = match self {
+            Self::Decoder(model) | Self::Encoder(model) if frames == 1 || model.is_video() => model,
+            Self::Upscaler(model) if frames == 1 => {
+                let shape = [batch, 3, height, width];
+                return Ok(model.upscaled_shape(shape).map(|_| shape.into())?);
+            }
+            _ => return Err(format!("--frames {frames} needs a video VAE; for several images, give --batch").into()),
+        };
+        let factor = model.spatial_factor();
         if !width.is_multiple_of(factor) || !height.is_multiple_of(factor) {
             let problem =
                 format!("this model's images have sides that are multiples of {factor}, not {width}x{height}");
             return Err(problem.into());
         }
-        if batch.saturating_mul(width).saturating_mul(height) > MAX_PIXELS {
-            return Err(format!("{batch} images of {width}x{height} are past the limit of {MAX_PIXELS} pixels").into());
-        }
-        if frames > 1 && !model.is_video() {
-            return Err(format!("--frames {frames} needs a video VAE; for several images, give --batch").into());
-        }
-        if batch.saturating_mul(frames) > MAX_FRAMES {
+        if frames > 1 && batch.saturating_mul(frames) > MAX_FRAMES {
             return Err(format!("{batch} times {frames} frames are past the limit of {MAX_FRAMES}").into());
         }
         let mut shape = match self {
             Self::Decoder(_) => vec![batch, model.latent_channels(), height / factor, width / factor],
-            Self::Encoder(_) => vec![batch, model.image_channels(), height, width],
+            _ => vec![batch, model.image_channels(), height, width],
         };
         if model.is_video() {
             let latent_frames = model.latent_frames(frames)?;
@@ -98,6 +111,7 @@ impl Source {
             }
             Self::Decoder(model) => Decoder::load(device, model, options).map(Network::Decoder),
             Self::Encoder(model) => Encoder::load(device, model, options).map(Network::Encoder),
+            Self::Upscaler(model) => Upscaler::load(device, model, options).map(Network::Upscaler),
         }
     }
 }
@@ -113,6 +127,7 @@ impl Network {
             Self::Encoder(encoder) => encoder.dtype(),
             Self::VideoDecoder(decoder) => decoder.dtype(),
             Self::VideoEncoder(encoder) => encoder.dtype(),
+            Self::Upscaler(upscaler) => upscaler.dtype(),
         }
     }
 
@@ -127,6 +142,7 @@ impl Network {
             Self::Encoder(encoder) => encoder.plan(shape.try_into()?, budget),
             Self::VideoDecoder(decoder) => decoder.plan(shape.try_into()?, budget),
             Self::VideoEncoder(encoder) => encoder.plan(shape.try_into()?, budget),
+            Self::Upscaler(upscaler) => upscaler.plan(shape.try_into()?, budget),
         }?)
     }
 
@@ -136,6 +152,7 @@ impl Network {
             Self::Encoder(encoder) => encoder.encode_tensor(input),
             Self::VideoDecoder(decoder) => decoder.decode_tensor(input, LatentRange::Vae, go_on),
             Self::VideoEncoder(encoder) => encoder.encode_tensor(input, go_on),
+            Self::Upscaler(upscaler) => upscaler.upscale_tensor(input, go_on),
         }?;
         Ok(report)
     }
@@ -147,7 +164,7 @@ impl Network {
         all.extend(values.take(count));
         Ok(match self {
             Self::Decoder(_) => Input::Latent(Latent::new(all, shape.try_into()?, LatentRange::Vae)?),
-            Self::Encoder(_) => Input::Image(Image::new(all, shape.try_into()?)?),
+            Self::Encoder(_) | Self::Upscaler(_) => Input::Image(Image::new(all, shape.try_into()?)?),
             Self::VideoDecoder(_) => Input::VideoLatent(VideoLatent::new(all, shape.try_into()?, LatentRange::Vae)?),
             Self::VideoEncoder(_) => Input::Clip(shape.try_into()?, all),
         })
@@ -167,6 +184,7 @@ impl Network {
                 };
                 Ok(encoder.encode(*shape, source, go_on)?.1)
             }
+            (Self::Upscaler(upscaler), Input::Image(image)) => Ok(upscaler.upscale(image, go_on)?.1),
             _ => unreachable!("a network makes its own input"),
         }
     }

@@ -107,6 +107,15 @@ impl Bar {
         });
     }
 
+    /// The callback of one among `count` equal parts of the work.
+    pub fn follow_part(&self, index: usize, count: usize) -> impl FnMut(Progress) -> ControlFlow<()> {
+        move |mut progress| {
+            (progress.done, progress.total) = (index * progress.total + progress.done, count * progress.total);
+            self.show(progress);
+            ControlFlow::Continue(())
+        }
+    }
+
     /// The callback of a decode or an encode that is never cancelled.
     pub fn follow(self) -> impl FnMut(Progress) -> ControlFlow<()> {
         move |progress| {

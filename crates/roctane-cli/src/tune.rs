@@ -9,13 +9,13 @@ use std::str::FromStr;
 use roctane::{DType, Device, DeviceOptions, Tuned, TunedMatmul};
 use serde_json::{Value, json};
 
-use crate::args::{self, Resources, Size};
+use crate::args::{Resources, Size};
 use crate::network::{Extent, Source};
 use crate::{Result, terminal};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A safetensors file, a diffusers or pipeline folder, or a Hugging Face repository name
+    /// A VAE as `decode` takes it, or an upscaler
     #[arg(long, requires = "size", required_unless_present = "matmul")]
     model: Option<PathBuf>,
 
@@ -64,7 +64,7 @@ impl Layer {
 }
 
 pub fn run(args: Args, options: DeviceOptions) -> Result {
-    let model = args.model.as_deref().map(args::open_model).transpose()?.map(Source::Decoder);
+    let model = args.model.as_deref().map(Source::open).transpose()?;
     let shapes = model.iter().flat_map(|model| args.size.iter().map(|&size| model.input_shape(size, args.extent)));
     let shapes = shapes.collect::<Result<Vec<_>>>()?;
     let device = args.resources.open(options)?;

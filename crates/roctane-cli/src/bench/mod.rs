@@ -30,6 +30,8 @@ enum Benchmark {
     Decode(network::Args),
     /// Time VAE encodes
     Encode(network::Args),
+    /// Time an upscaler; the sizes are its input's
+    Upscale(network::Args),
     /// Time uploads, downloads and the loading of weights
     Transfer(transfer::Args),
     /// Time each convolution of Stable Diffusion's VAE
@@ -40,6 +42,7 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     match args.benchmark.unwrap_or_else(|| Benchmark::Decode(network::Args::parse_from(["decode"]))) {
         Benchmark::Decode(decode) => network::run(Job::Decode, decode, options, args.json),
         Benchmark::Encode(encode) => network::run(Job::Encode, encode, options, args.json),
+        Benchmark::Upscale(upscale) => network::run(Job::Upscale, upscale, options, args.json),
         Benchmark::Transfer(transfer) => transfer::run(transfer, options, args.json),
         Benchmark::Conv(conv) => conv::run(conv, options, args.json),
     }

@@ -1,10 +1,10 @@
-//! `roctane bench decode` and `roctane bench encode`.
+//! `roctane bench decode`, `encode` and `upscale`.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use roctane::{ByteSize, Device, DeviceOptions};
-use roctane_vae::Report;
+use roctane_vae::{Report, UpscalerModel};
 use serde_json::{Value, json};
 
 use super::seeded::{self, Direction};
@@ -49,6 +49,7 @@ enum Way {
 pub enum Job {
     Decode,
     Encode,
+    Upscale,
 }
 
 /// The runs of one way. Times are in seconds.
@@ -66,10 +67,13 @@ struct Row {
 }
 
 pub fn run(job: Job, args: Args, options: DeviceOptions, as_json: bool) -> Result {
-    let model = args.model.as_deref().map(args::open_model).transpose()?;
-    let source = match job {
-        Job::Decode => Source::Decoder(model.map_or_else(|| seeded::stable_diffusion(Direction::Decode), Ok)?),
-        Job::Encode => Source::Encoder(model.map_or_else(|| seeded::stable_diffusion(Direction::Encode), Ok)?),
+    let source = match (job, args.model.as_deref()) {
+        (Job::Decode, Some(path)) => Source::Decoder(args::open_model(path)?),
+        (Job::Encode, Some(path)) => Source::Encoder(args::open_model(path)?),
+        (Job::Upscale, Some(path)) => Source::Upscaler(UpscalerModel::open(path)?),
+        (Job::Decode, None) => Source::Decoder(seeded::stable_diffusion(Direction::Decode)?),
+        (Job::Encode, None) => Source::Encoder(seeded::stable_diffusion(Direction::Encode)?),
+        (Job::Upscale, None) => return Err("bench upscale needs --model".into()),
     };
     let shapes = args.size.iter().map(|&size| source.input_shape(size, args.extent)).collect::<Result<Vec<_>>>()?;
     let device = args.compute.open(options)?;

@@ -5,13 +5,22 @@ use std::path::Path;
 use roctane_vae::{Image, Latent, LatentRange, Model, VideoLatent};
 
 use super::Facts;
+use crate::Result;
 use crate::decode::Range;
 use crate::network::Source;
-use crate::{Result, args};
 
 /// Returns the network that a plan would be for.
 pub fn describe(path: &Path, range: &Range, facts: &mut Facts) -> Result<Source> {
-    let model = range.apply(args::open_model(path)?)?;
+    let model = match Source::open(path)? {
+        Source::Decoder(model) | Source::Encoder(model) => range.apply(model)?,
+        Source::Upscaler(model) => {
+            facts.plain("kind", "upscaler")?;
+            facts.plain("family", model.family())?;
+            facts.plain("scale", model.scale())?;
+            facts.plain("parameters", model.parameters())?;
+            return Ok(Source::Upscaler(model));
+        }
+    };
     facts.plain("kind", "VAE")?;
     facts.plain("family", model.family())?;
     facts.plain("latent_channels", model.latent_channels())?;
