@@ -2,7 +2,7 @@
 //!
 //! A [`Model`], a [`Latent`] and an [`Image`] live on the host, and are checked in full before a device is needed.
 //! A [`Decoder`] or an [`Encoder`] is one half of a model on a device. A [`VideoDecoder`] and a [`VideoEncoder`] stream
-//! clips through it.
+//! clips through it. An [`Upscaler`] runs an [`UpscalerModel`] in the same way.
 //!
 //! ```no_run
 //! use roctane::{Device, DeviceOptions};
@@ -36,6 +36,7 @@ mod options;
 mod report;
 mod scaling;
 mod tiling;
+mod upscaler;
 mod video;
 
 pub use self::clip::{ClipReader, ClipWriter, FrameRate, WriteOptions};
@@ -45,8 +46,9 @@ pub use self::error::{Error, Result};
 pub use self::formats::output::discard_unfinished_files;
 pub use self::image::Image;
 pub use self::latent::{Latent, LatentRange, VideoLatent};
-pub use self::model::Model;
+pub use self::model::{Model, UpscalerModel};
 pub use self::options::{Options, Padding, Precision, Progress};
 pub use self::report::{AlgorithmUse, Report};
 pub use self::scaling::Scaling;
+pub use self::upscaler::Upscaler;
 pub use self::video::{VideoDecoder, VideoEncoder};

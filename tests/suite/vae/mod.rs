@@ -10,6 +10,7 @@ mod precision;
 mod tensors;
 mod threads;
 mod tiling;
+mod upscaling;
 
 use std::path::{Path, PathBuf};
 

@@ -16,9 +16,12 @@ mod locate;
 mod ltx;
 mod patches;
 mod range;
+mod rrdb;
+mod srvgg;
 mod store;
 mod taehv;
 mod tiny;
+mod upscaler;
 mod video;
 mod wan;
 
@@ -32,6 +35,7 @@ use self::config::Config;
 pub(crate) use self::half::{Half, Weights};
 use self::range::SamplerRange;
 use self::store::Store;
+pub use self::upscaler::UpscalerModel;
 use self::video::Traits;
 use crate::error::list;
 use crate::{Error, Progress, Result, Scaling};
@@ -191,6 +195,9 @@ impl fmt::Debug for Model {
 }
 
 fn no_vae(catalog: &Catalog) -> String {
+    if !upscaler::find(catalog).is_empty() {
+        return "this is an upscaler, not a VAE; use `roctane upscale` or UpscalerModel".into();
+    }
     let names: Vec<_> = catalog.0.keys().take(3).collect();
     format!(
         "this is no VAE that we know: none of its {} tensors ({}) is a decoder's or an encoder's; \

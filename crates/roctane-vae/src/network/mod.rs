@@ -49,8 +49,13 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Engine {
     pub fn load(device: &Device, half: &Half, options: Options<'_>) -> Result<Self> {
+        Self::load_with(device, half, options, DType::BF16)
+    }
+
+    /// [`Precision::Auto`] takes `narrow` on a chip that is as fast in either 16-bit type.
+    pub fn load_with(device: &Device, half: &Half, options: Options<'_>, narrow: DType) -> Result<Self> {
         let dtype = match options.precision {
-            Precision::Auto => device.fastest_dtype()?,
+            Precision::Auto => Some(device.fastest_dtype()?).filter(|&dtype| dtype != DType::BF16).unwrap_or(narrow),
             Precision::F32 => DType::F32,
             Precision::F16 => DType::F16,
             Precision::BF16 => DType::BF16,
