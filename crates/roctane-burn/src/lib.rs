@@ -1,7 +1,8 @@
-//! What Roctane adds to Burn's `rocm` device: options in code, a fused GroupNorm and SiLU, and its VAEs.
+//! What Roctane adds to Burn's `rocm` device: options in code, a fused GroupNorm and SiLU, and its VAEs and upscalers.
 //!
 //! The device itself needs no crate but the patched `cubecl` and `burn-cubecl`.
 
+mod upscaler;
 mod vae;
 
 use burn_dispatch::DispatchDevice;
@@ -12,9 +13,11 @@ use roctane::DeviceOptions;
 pub use roctane_burn_backend::Failure;
 use roctane_burn_backend::{Gpu, Primitive, Roctane};
 pub use roctane_vae::{
-    ClipWriter, Image, LatentRange, Model, Options, Padding, Precision, Progress, Report, Scaling, WriteOptions,
+    ClipWriter, Image, LatentRange, Model, Options, Padding, Precision, Progress, Report, Scaling, UpscalerModel,
+    WriteOptions,
 };
 
+pub use self::upscaler::Upscaler;
 pub use self::vae::{Decoder, Encoder};
 
 /// Why a call failed.

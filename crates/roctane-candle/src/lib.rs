@@ -1,18 +1,21 @@
-//! Roctane's VAEs as Candle modules: fused throughout, and in exact tiles when memory is short. And collectives
-//! among several GPUs.
+//! Roctane's VAEs and upscalers as Candle modules: fused throughout, and in exact tiles when memory is short. And
+//! collectives among several GPUs.
 //!
 //! The `rocm` device itself needs no crate but the patched `candle-core` and `candle-nn`.
 
 mod group;
+mod upscaler;
 mod vae;
 
 pub use candle_core::rocm::roctane::{GroupId, Reduction};
 use candle_core::{Error, RocmError};
 pub use roctane_vae::{
-    ClipWriter, Image, LatentRange, Model, Options, Padding, Precision, Progress, Report, Scaling, WriteOptions,
+    ClipWriter, Image, LatentRange, Model, Options, Padding, Precision, Progress, Report, Scaling, UpscalerModel,
+    WriteOptions,
 };
 
 pub use self::group::{Pending, Rank};
+pub use self::upscaler::Upscaler;
 pub use self::vae::{Decoder, Encoder};
 
 /// Whether a progress callback asked for this failure.
