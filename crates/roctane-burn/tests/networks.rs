@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use burn::prelude::*;
 use burn::tensor::DType;
-use roctane_burn::{Decoder, Encoder, LatentRange, Model, Options, Precision, Progress};
+use roctane_burn::{Decoder, Encoder, LatentRange, Model, Options, Precision, Progress, Upscaler, UpscalerModel};
 
 use crate::support::{device, error, path, values};
 
@@ -86,4 +86,14 @@ fn a_video_vae_takes_clips_and_streams_frames() {
     };
     decoder.decode_frames(latents, LatentRange::Vae, sink, go_on).unwrap();
     assert!(error(&streamed, &values(clip.swap_dims(1, 2))) <= 1e-4);
+}
+
+#[test]
+fn an_upscaler_enlarges_a_tensor_as_spandrel_does() {
+    let model = UpscalerModel::open(path("tests/data/srvgg/model.safetensors")).unwrap();
+    let (upscaler, images) = (Upscaler::load(&device(), &model, in_f32()).unwrap(), data::<4>("srvgg/input"));
+    let (large, report) = upscaler.upscale(images.clone(), |_| ControlFlow::Continue(())).unwrap();
+    assert!(error(&values(large.clamp(-1.0, 1.0)), &values(data::<4>("srvgg/expected"))) <= 1e-4);
+    assert_eq!(upscaler.plan(images.dims(), None).unwrap().flop, report.flop);
+    assert!(upscaler.upscale(images, |_| ControlFlow::Break(())).unwrap_err().is_cancelled());
 }

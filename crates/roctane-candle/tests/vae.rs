@@ -3,7 +3,9 @@
 use std::ops::ControlFlow;
 
 use candle_core::{DType, Device, Module, Result, Tensor, safetensors};
-use roctane_candle::{Decoder, Encoder, LatentRange, Model, Options, Precision, Progress, is_cancelled};
+use roctane_candle::{
+    Decoder, Encoder, LatentRange, Model, Options, Precision, Progress, Upscaler, UpscalerModel, is_cancelled,
+};
 
 use crate::support::{assert_close, device, path};
 
@@ -88,5 +90,15 @@ fn a_video_vae_takes_clips_and_stills_and_streams_frames() -> Result<()> {
     let report = decoder.decode_frames(&latents, LatentRange::Vae, sink, |_| ControlFlow::Continue(()))?;
     assert_close(&Tensor::from_vec(values, (1, 5, 3, 8, 16), &Device::Cpu)?, &clip.transpose(1, 2)?, 1e-4);
     assert_eq!(decoder.plan(latents.dims(), None)?.flop, report.flop);
+    Ok(())
+}
+
+#[test]
+fn an_upscaler_enlarges_a_tensor_as_spandrel_does() -> Result<()> {
+    let (device, model) = (device(), UpscalerModel::open(path("tests/data/srvgg/model.safetensors")).unwrap());
+    let (upscaler, images) = (Upscaler::load(&device, &model, in_f32())?, data("srvgg/input", &device)?);
+    assert_close(&upscaler.forward(&images)?.clamp(-1.0, 1.0)?, &data("srvgg/expected", &device)?, 1e-4);
+    assert!(is_cancelled(&upscaler.upscale(&images, |_| ControlFlow::Break(())).unwrap_err()));
+    assert_eq!(upscaler.plan(images.dims4()?.into(), None)?.tiles, 1);
     Ok(())
 }

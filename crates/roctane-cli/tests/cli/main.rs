@@ -16,6 +16,7 @@ mod refusals;
 mod streams;
 #[path = "../../../../tests/suite/support/mod.rs"]
 mod support;
+mod upscaling;
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
