@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use roctane::{ByteSize, DType, MemoryLimit};
+use roctane::{ALIGNMENT, ByteSize, DType, MemoryLimit};
 
 /// The result of every fallible call in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -170,7 +170,9 @@ fn no_room(least: usize, available: usize, limit: MemoryLimit) -> String {
     // No one means so few bytes: `16` stood for 16 GB, and `8192` for as many MB.
     let hint =
         if limit == MemoryLimit::Budget && available < 1 << 16 { " (a size with no unit is in bytes)" } else { "" };
-    let (least, available) = (ByteSize(least).exact(), ByteSize(available).exact());
+    // What is available has been rounded down.
+    let available = if available == 0 { format!("under {}", ByteSize(ALIGNMENT)) } else { ByteSize(available).exact() };
+    let least = ByteSize(least).exact();
     let (source, remedy) = match limit {
         MemoryLimit::Budget => ("the memory budget is", "raise the budget to that"),
         MemoryLimit::Process => ("the memory limit leaves", "raise the limit"),

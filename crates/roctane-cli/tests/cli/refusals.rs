@@ -92,6 +92,7 @@ fn assert_untouched(folder: &Folder) {
 
 #[rstest]
 #[case::a_small_budget("ROCTANE_MEMORY_BUDGET", "1K", &["1024 bytes", "raise the budget"])]
+#[case::a_budget_with_no_unit("ROCTANE_MEMORY_BUDGET", "16", &["under 256 B", "no unit is in bytes"])]
 #[case::a_small_device("ROCTANE_DEVICE", "sim:gfx1100,memory=1MiB", &["out of device memory", "out of memory", "the weights take", "needed"])]
 #[case::no_compiler("CXX", "no-such-compiler", &["no-such-compiler", "install g++"])]
 fn a_failed_run_leaves_the_old_output(#[case] variable: &str, #[case] value: &str, #[case] words: &[&str]) {
