@@ -57,9 +57,10 @@ pub enum Input {
 }
 
 impl Source {
-    /// An upscaler, or else a VAE's decoder.
+    /// A VAE's decoder, or else an upscaler.
     pub fn open(path: &Path) -> Result<Self> {
-        UpscalerModel::open(path).map(Self::Upscaler).or_else(|_| args::open_model(path).map(Self::Decoder))
+        let upscaler = |no_vae| UpscalerModel::open(path).map(Self::Upscaler).or(Err(no_vae));
+        args::open_model(path).map(Self::Decoder).or_else(upscaler)
     }
 
     /// The shape of its input, where a VAE's pictures, or those that an upscaler is given, have `size`.

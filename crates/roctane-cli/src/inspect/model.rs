@@ -31,9 +31,10 @@ pub fn describe(path: &Path, range: &Range, facts: &mut Facts) -> Result<Source>
     facts.plain("image_channels", model.image_channels())?;
     let decoder = try_decode(&model, if model.uses_sampler_range() { LatentRange::Sampler } else { LatentRange::Vae });
     verdict(facts, "decoder", &decoder, "yes")?;
-    verdict(facts, "encoder", &try_encode(&model), "yes")?;
+    let encoder = try_encode(&model);
+    verdict(facts, "encoder", &encoder, "yes")?;
     if decoder.is_err() {
-        return Ok(Source::Encoder(model));
+        return Ok(if encoder.is_ok() { Source::Encoder(model) } else { Source::Decoder(model) });
     }
     let usual = if model.uses_sampler_range() { "decoded as they are" } else { "decoded with --scaled" };
     verdict(facts, "sampler_latents", &try_decode(&model, LatentRange::Sampler), usual)?;

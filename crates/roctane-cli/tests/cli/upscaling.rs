@@ -75,7 +75,7 @@ fn an_upscaler_is_tuned() {
 }
 
 #[rstest]
-#[case("upscale --model @ldm.safetensors --image @srvgg/input.png --out a.png", &["VAE"])]
+#[case("upscale --model @video/small --image @srvgg/input.png --out a.png", &["VAE"])]
 #[case("decode --model @srvgg/model.safetensors --latent @comfy.latent --out a.png", &["upscale"])]
 #[case("upscale --model @srvgg/model.safetensors --image @cases.json --out a.png", &["not a PNG"])]
 #[case("bench upscale", &["needs --model"])]
