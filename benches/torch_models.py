@@ -7,9 +7,9 @@ from typing import Any
 import diffusers
 import gguf
 import torch
-import torch.nn.functional as F
 from diffusers import FluxTransformer2DModel, UNet2DConditionModel
 from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
+from esrgan import Esrgan
 from torch import Tensor, nn
 from torch_baseline import seeded_vae
 from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5EncoderModel
@@ -110,34 +110,6 @@ def llama(_compiled: bool, one_token: bool) -> Work:
         return logits.cpu()
 
     return token
-
-
-class Esrgan(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        conv = partial(nn.Conv2d, kernel_size=3, padding=1)
-        dense = [(64, 32), (96, 32), (128, 32), (160, 32), (192, 64)]
-        self.body = nn.ModuleList(conv(*channels) for channels in dense * 3 * 23)
-        self.first, self.last, self.tail = conv(3, 64), conv(64, 3), nn.ModuleList(conv(64, 64) for _ in range(4))
-
-    def dense_block(self, x: Tensor, convs: list[nn.Module]) -> Tensor:
-        parts = [x]
-        for conv in convs[:4]:
-            parts.append(F.leaky_relu(conv(torch.cat(parts, 1) if len(parts) > 1 else x), 0.2, inplace=True))
-        return convs[4](torch.cat(parts, 1)) * 0.2 + x
-
-    def forward(self, image: Tensor) -> Tensor:
-        x = features = self.first(image)
-        body = list(self.body)
-        for block in range(0, len(body), 15):
-            y = x
-            for start in range(block, block + 15, 5):
-                y = self.dense_block(y, body[start : start + 5])
-            x = y * 0.2 + x
-        x = features + self.tail[0](x)
-        for conv in self.tail[1:3]:
-            x = F.leaky_relu(conv(F.interpolate(x, scale_factor=2)), 0.2, inplace=True)
-        return self.last(F.leaky_relu(self.tail[3](x), 0.2, inplace=True))
 
 
 def esrgan(_compiled: bool) -> Work:
