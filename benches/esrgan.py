@@ -61,12 +61,11 @@ def saved(path: Path) -> Esrgan:
     return model.half()
 
 
-def compare(command: str, folder: Path, runs: int, budget: str = "") -> tuple[Timing, int, Timing | None, float]:
+def compare(command: str, folder: Path, runs: int) -> tuple[Timing, int, Timing | None, float]:
     """Roctane's timing and tiles, eager PyTorch's timing, and the relative error between their results."""
     model, image = saved(folder / "esrgan.safetensors"), torch.rand(1, 3, SIDE, SIDE, device="cuda").half()
     save_file({"image": image.float().cpu() * 2 - 1}, folder / "small.safetensors")
     flags = [f"--model={folder}/esrgan.safetensors", "--dtype=f16", "--json"]
-    flags += [f"--memory-budget={budget}"] * bool(budget)
     files = [f"--image={folder}/small.safetensors", f"--out={folder}/large.safetensors"]
     subprocess.check_output([command, "upscale", *files, *flags])
     expected = model(image).float() * 2 - 1

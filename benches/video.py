@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import esrgan
 import taehv
 import torch
 import torch_baseline as baseline
@@ -113,6 +114,11 @@ def cells(timing: Timing | None) -> list[str]:
     return [f"{timing.warm * 1e3:,.1f} ms", f"{timing.peak / 2**30:.2f} GiB"] if timing else ["out of memory", ""]
 
 
+def line(name: str, ours: Timing, tiles: int, peer: str, theirs: Timing | None, error: float) -> list[str]:
+    share = f"{ours.warm / theirs.warm:.2f}" if theirs else ""
+    return [name, *cells(ours), str(tiles), peer, *cells(theirs), share, f"{error:.1e}"]
+
+
 class Bench:
     def __init__(self, command: str, folder: Path, runs: int) -> None:
         self.command, self.folder, self.runs = command, folder, runs
@@ -163,17 +169,22 @@ class Bench:
         theirs = baseline.measure(run, [1, *job.shape], DTYPES[job.dtype], self.runs if frames == 1 else 1)
         name = f"{job.model} {job.direction}, {width} x {height}" + f" x {frames}" * (frames > 1)
         name += f", in {job.budget}" * bool(job.budget)
-        share = f"{ours.warm / theirs.warm:.2f}" if theirs else ""
-        return [name, *cells(ours), str(figures["tiles"]), job.peer, *cells(theirs), share, f"{error:.1e}"]
+        return line(name, ours, figures["tiles"], job.peer, theirs, error)
+
+    def upscaler_row(self) -> list[str]:
+        ours, tiles, theirs, error = esrgan.compare(self.command, self.folder, self.runs)
+        self.accurate &= error <= TOLERANCES["f16"]
+        return line(f"ESRGAN x4, {esrgan.SIDE} x {esrgan.SIDE}, f16", ours, tiles, "PyTorch, eager", theirs, error)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)} (default: all)")
+    names = [*JOBS, "esrgan"]
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(names)} (default: all)")
     parser.add_argument("--roctane", default="target/release/roctane", help="the command (default: %(default)s)")
     parser.add_argument("--runs", type=int, default=3, help="timed runs; the peer has one of a clip (default: 3)")
     args = parser.parse_args()
-    if unknown := set(args.jobs) - set(JOBS):
+    if unknown := set(args.jobs) - set(names):
         parser.error(f"there is no job {unknown.pop()}")
     diffusers.utils.logging.set_verbosity_error()
     torch.set_grad_enabled(False)
@@ -182,8 +193,9 @@ def main() -> None:
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args.roctane, Path(folder), args.runs)
-        for name in args.jobs or JOBS:
-            print(f"| {' | '.join(bench.row(JOBS[name]))} |", flush=True)
+        for name in args.jobs or names:
+            row = bench.row(JOBS[name]) if name in JOBS else bench.upscaler_row()
+            print(f"| {' | '.join(row)} |", flush=True)
     if not bench.accurate:
         sys.exit("error: a result is out of tolerance")
 
