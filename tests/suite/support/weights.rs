@@ -19,7 +19,7 @@ pub fn unpadded_file_from(mut header: Value, tensors: &[Stored<'_>]) -> Vec<u8> 
         data.extend_from_slice(bytes);
     }
     let mut header = header.to_string();
-    header += if header.len() % 2 == 0 { " " } else { "" };
+    header += if header.len().is_multiple_of(2) { " " } else { "" };
     [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
 }
 
