@@ -150,7 +150,7 @@ def save_pipeline(pipeline: Any, name: str) -> None:
 
 def lora(models: dict[str, nn.Module], kohya: bool) -> dict[str, torch.Tensor]:
     """Rank 2 on every linear layer of attention, under kohya's names or PEFT's."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for prefix, model in models.items():
         for name, layer in model.named_modules():
             if isinstance(layer, nn.Linear) and "attn" in name:
