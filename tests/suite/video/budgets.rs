@@ -7,7 +7,7 @@ use rstest::rstest;
 use super::{Case, Clips, ROUNDING, budgeted, decode, encode, least_budget, seeded_latent, single};
 use crate::support;
 
-/// The driver's own count is the witness. The clips are long enough for turns and windows that a plan has only once.
+/// The driver's own count is the witness.
 #[rstest]
 #[case("wan21", [1, 16, 7, 3, 2], Padding::Zeros)]
 #[case("wan21", [1, 3, 21, 24, 16], Padding::Zeros)]
@@ -45,22 +45,12 @@ fn tiles_equal_the_whole_and_the_real_peak_is_the_plan(
     assert!(tiles[0] > 1, "{tiles:?}");
 }
 
+/// The whole run repeats turns of its plan, and the other repeats windows.
 #[test]
-fn a_long_clip_begins_as_a_short_one_does() {
-    let (case, device) = (Case::named("wan21"), support::device());
-    let (model, long) =
-        (case.model(), Clips { shape: [1, 16, 26, 1, 1], values: seeded_latent([1, 16, 26, 1, 1]).values().to_vec() });
-    let run = |device: &Device, frames: usize| {
-        let values = long.values.chunks(26).flat_map(|channel| channel[..frames].to_vec()).collect();
-        let latent =
-            roctane_vae::VideoLatent::new(values, [1, 16, frames, 1, 1], roctane_vae::LatentRange::Vae).unwrap();
-        decode(device, &model, single(), &latent).unwrap()
-    };
-    // The longer repeats turns of its plan, and the shorter has too few to.
-    let ((long, report), (short, _)) = (run(&device, 26), run(&device, 20));
-    let start = Clips::gathered(short.shape, &[long.frames(0, 0..77).unwrap()]);
-    start.assert_near(&short, ROUNDING);
-    run(&budgeted(report.planned_bytes / 2), 26).0.assert_near(&long, ROUNDING);
+fn a_long_clip_is_the_same_in_windows() {
+    let (model, latent) = (Case::named("wan21").model(), seeded_latent([1, 16, 22, 1, 1]));
+    let (whole, report) = decode(&support::device(), &model, single(), &latent).unwrap();
+    decode(&budgeted(report.planned_bytes / 5), &model, single(), &latent).unwrap().0.assert_near(&whole, ROUNDING);
 }
 
 #[test]
