@@ -40,11 +40,12 @@ fn an_arena_with_no_budget_reserves_the_plans_peak_in_one_call() {
 }
 
 #[test]
-fn a_decoder_keeps_only_its_packed_weights() {
+fn a_decoder_keeps_only_its_packed_weights_and_never_holds_them_all_twice() {
     let device = support::device();
     let _decoder = decoder(&device, &model("sd"), Precision::F16);
     let file = std::fs::metadata(support::data("sd/diffusion_pytorch_model.safetensors")).unwrap().len() as usize;
     assert!(device.memory().weights < file * 3 / 2, "{:?} for a file of {file} bytes", device.memory());
+    assert!(device.memory().peak_on_card < device.memory().weights + file * 3 / 4, "{:?}", device.memory());
     assert_eq!(device.memory().peak, 0);
 }
 

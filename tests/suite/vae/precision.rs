@@ -47,15 +47,27 @@ fn assert_only_the_overflow_fails(decoder: &Decoder, meanwhile: impl FnOnce(), w
     error
 }
 
-/// With the first room to spare the f16 weights could not be loaded again, and with the second
-/// they are dropped in vain.
+/// With the first room to spare the f16 weights could not be loaded again. With the second they are dropped, and the
+/// driver then refuses one of the last f32 ones.
 #[rstest]
 fn an_overflow_with_no_room_for_f32_weights_fails_that_latent_alone(#[values(600, 1900)] spare_kib: usize) {
-    let device = support::sim("gfx1030,memory=16MiB");
-    let decoder = decoder(&device, &model("sd"), Precision::Auto);
-    let taken = (16 << 20) - device.memory().weights - (spare_kib << 10);
-    let _other_model = device.for_weights().empty(&[taken], DType::U8).unwrap();
-    let error = assert_only_the_overflow_fails(&decoder, || (), &["overflowed f16", "out of memory", "the weights"]);
+    let crowded = || {
+        let machine = support::machine(&["gfx1030,memory=16MiB"]);
+        let device = support::device_on(&machine);
+        let decoder = decoder(&device, &model("sd"), Precision::Auto);
+        let taken = (16 << 20) - device.memory().weights - (spare_kib << 10);
+        (machine, decoder, device.for_weights().empty(&[taken], DType::U8).unwrap())
+    };
+    let (machine, decoder, _other_model) = crowded();
+    let refuse = || {
+        let (twin, decoder, _other_model) = crowded();
+        let before = twin.counts().calls_to("hipMalloc");
+        if decoder.decode(&Latent::new(vec![1e6; 4], [1, 4, 1, 1], LatentRange::Vae).unwrap()).is_ok() {
+            let late = twin.counts().calls_to("hipMalloc") - before - 20;
+            (late..late + 2).for_each(|nth| machine.fail_call_to("hipMalloc", nth));
+        }
+    };
+    let error = assert_only_the_overflow_fails(&decoder, refuse, &["overflowed f16", "out of memory", "the weights"]);
     assert!(matches!(error, Error::Overflow { dtype: DType::F16, .. }));
 }
 

@@ -21,13 +21,20 @@ pub(crate) struct Half {
 }
 
 /// A half's tensors on a device, indexed by [`Param`].
-pub(crate) struct Weights(Vec<Tensor>);
+pub(crate) struct Weights(Vec<Option<Tensor>>);
+
+impl Weights {
+    /// Lets go of a tensor that will not be read again.
+    pub fn release(&mut self, param: Param) {
+        self.0[param.0] = None;
+    }
+}
 
 impl Index<Param> for Weights {
     type Output = Tensor;
 
     fn index(&self, param: Param) -> &Tensor {
-        &self.0[param.0]
+        self.0[param.0].as_ref().expect("it is not read once it is released")
     }
 }
 
@@ -92,7 +99,7 @@ impl Half {
             loaded.extend(batch.params.iter().map(|&index| (index, tensors[&params[index].name].clone())));
         }
         loaded.sort_by_key(|&(index, _)| index);
-        Ok(Weights(loaded.into_iter().map(|(_, tensor)| tensor).collect()))
+        Ok(Weights(loaded.into_iter().map(|(_, tensor)| Some(tensor)).collect()))
     }
 
     /// The quantised weights times their scales, as an f32 file in memory. The product is taken before any narrowing.

@@ -22,7 +22,7 @@ pub(super) struct Parameters {
 }
 
 impl Parameters {
-    /// Nothing that is kept shares memory with the tensors as they were loaded, so those are freed on return.
+    /// Nothing that is kept shares memory with the tensors as they were loaded, so each is freed once it is packed.
     pub fn load(device: &Device, half: &Half, dtype: DType, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
         Self::prepare(&device.for_weights(), half, dtype, progress).map_err(|error| match error {
             Error::Runtime(error) if error.is_out_of_memory() => Error::NoRoomForWeights {
@@ -40,10 +40,15 @@ impl Parameters {
             return Ok(Self { dtype, zero, filters: Vec::new(), vectors: HashMap::new(), kept });
         }
         let dtype_of = |stored: &Stored| if stored.shape.len() == 1 { DType::F32 } else { dtype };
-        let loaded = half.load(device, dtype_of, progress)?;
+        let mut loaded = half.load(device, dtype_of, progress)?;
         let (steps, params) = (&half.network.steps, &half.network.params);
-        let filters = |step| convs(step).map(|conv| filter(device, (&loaded, params), conv, dtype)).collect();
-        let filters = steps.iter().map(filters).collect::<Result<_>>()?;
+        let mut filters = Vec::with_capacity(steps.len());
+        for (index, step) in steps.iter().enumerate() {
+            filters
+                .push(convs(step).map(|conv| filter(device, (&loaded, params), conv, dtype)).collect::<Result<_>>()?);
+            let is_read_later = |param: &Param| steps[index + 1..].iter().flat_map(packed).any(|later| later == *param);
+            packed(step).filter(|param| !is_read_later(param)).for_each(|param| loaded.release(param));
+        }
         let vectors = gather(device, &loaded, &steps.iter().flat_map(vectors).collect::<Vec<_>>())?;
         Ok(Self { dtype, zero: zeros(device, &[1], dtype)?, filters, vectors, kept: HashMap::new() })
     }
@@ -74,6 +79,14 @@ fn convs(step: &Step) -> impl Iterator<Item = &Conv> {
         _ => Vec::from_iter(step.conv()),
     };
     own.into_iter().chain(step.ending.residuals.iter().flat_map(|residual| &residual.through))
+}
+
+/// The stored weights that a step's filters are made of.
+fn packed(step: &Step) -> impl Iterator<Item = Param> {
+    convs(step).filter_map(|conv| match conv.weight {
+        Weight::Stored(param) | Weight::Joined(param) => Some(param),
+        Weight::Unshuffle(..) => None,
+    })
 }
 
 fn vectors(step: &Step) -> impl Iterator<Item = Param> {
