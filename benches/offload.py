@@ -64,7 +64,7 @@ def run(command: list[str], small: bool, with_peer: bool, table: Table) -> None:
     """It fails unless every result has the bits of the resident run's."""
     limits = ["5MiB"] if small else ["16GiB", "12GiB", "6GiB"]
     usual = limits[len(limits) // 2]
-    settings = {"resident": {}} | {limit: limited(limit) for limit in limits}
+    settings: dict[str, dict[str, str]] = {"resident": {}} | {limit: limited(limit) for limit in limits}
     settings[f"{usual}, nothing pinned"] = limited(usual, ROCTANE_PINNED_WEIGHTS="0")
 
     def start(job: str, variables: dict[str, str]) -> Job:

@@ -4,6 +4,7 @@ mod buffer;
 mod choice;
 mod options;
 mod selector;
+mod variables;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
