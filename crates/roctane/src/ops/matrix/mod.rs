@@ -1,12 +1,13 @@
 //! Matrix products and attention.
 //!
 //! `unit` finds the chip's matrix instruction. Products (`dense`) and attention over narrow heads (`narrow`, `token`)
-//! read their operands where they lie, in blocks whose shapes are in `panels`. Convolutions (`product`) and wide
+//! read their operands where they lie, in blocks whose shapes are in `panels`. Convolutions (`product`, `grid`) and wide
 //! attention take operands that `pack` has put in the order of the lanes, in blocks whose shapes are in `tiles`.
 
 pub(super) mod attention;
 pub(super) mod dense;
 pub(super) mod ending;
+mod grid;
 pub(super) mod heads;
 pub(super) mod matmul;
 pub(super) mod matvec;
