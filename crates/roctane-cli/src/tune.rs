@@ -81,7 +81,11 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
         let network = model.load(&device, args.resources.load_options())?;
         let inputs = shapes.iter().map(|shape| network.input(shape, iter::repeat(0.0))).collect::<Result<Vec<_>>>()?;
         let job = || inputs.iter().try_for_each(|input| network.run_on_host(input).map(drop));
-        file = device.tune(job, |tuned| report(tuned.into()))?;
+        // A transformer has products in the place of convolutions.
+        file = match network.plan(&shapes[0], None)?.convolutions.is_empty() {
+            true => device.tune_matmul(job, |tuned| report(tuned.into()))?,
+            false => device.tune(job, |tuned| report(tuned.into()))?,
+        };
     }
     if !args.matmul.is_empty() {
         let dtype = args.resources.dtype(&device)?;

@@ -117,6 +117,16 @@ fn progress_rises_to_its_end_and_a_cancelled_decode_frees_its_memory() {
 }
 
 #[test]
+fn an_overflow_of_f16_is_an_error_and_no_frame() {
+    let mut case = Case::named("h3-comfy");
+    let bias = case.tensors.iter_mut().find(|tensor| tensor.name.ends_with("0.ff.w1.bias")).unwrap();
+    bias.bytes = support::f32_bytes(&vec![300.0; bias.shape[0]]);
+    let decoder = decoder(&device(), &case.open().unwrap(), Precision::F16);
+    let outcome = decoder.decode(&case.latent(), |_| panic!("a frame came"), |_| ControlFlow::Continue(()));
+    assert_says(outcome, "overflowed f16");
+}
+
+#[test]
 fn a_longer_clip_takes_the_same_memory() {
     let decoder = decoder(&device(), &Case::named("h3").open().unwrap(), Precision::F32);
     let [short, long] = [12, 102].map(|frames| decoder.plan([1, 24, frames, 30, 54], None).unwrap());

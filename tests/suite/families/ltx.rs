@@ -1,13 +1,14 @@
 //! LTX-2's decoder and encoder, against diffusers.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
-use roctane_vae::{LatentRange, Options, Precision, VideoEncoder};
+use roctane_vae::{Image, LatentRange, Options, Precision, VideoEncoder};
 use rstest::rstest;
 use serde_json::json;
 
 use super::{Case, Stored, assert_says, decoder};
 use crate::support::device;
+use crate::vae::{assert_within, budgeted, least_budget};
 
 #[rstest]
 fn a_clip_decodes_as_in_diffusers_whatever_the_budget(#[values("ltx20", "ltx23")] name: &str) {
@@ -26,12 +27,23 @@ fn comfys_latent_is_in_the_samplers_range_whatever_else_the_checkpoint_holds() {
 }
 
 #[rstest]
-fn a_clip_encodes_as_in_diffusers(#[values("ltx20-encoder", "ltx23-encoder")] name: &str) {
+fn a_clip_encodes_as_in_diffusers_whatever_the_budget(#[values("ltx20-encoder", "ltx23-encoder")] name: &str) {
     let (case, device) = (Case::named(name), device());
     let encoder = VideoEncoder::load(&device, &case.open().unwrap(), Options::new().precision(Precision::F32)).unwrap();
     let clip = device.tensor_from_slice(&case.input, &case.shape()).unwrap();
     let (latent, report) = encoder.encode_tensor(&clip, |_| ControlFlow::Continue(())).unwrap();
     case.check_values(&latent.to_vec::<f32>().unwrap(), &report);
+
+    let tight = budgeted(least_budget(encoder.plan(case.shape(), Some(1))));
+    let encoder = VideoEncoder::load(&tight, &case.open().unwrap(), Options::new().precision(Precision::F32)).unwrap();
+    let [_, colours, length, height, width] = case.shape();
+    let source = |_, frames: Range<usize>| {
+        let planes = frames.clone().flat_map(|frame| (0..colours).map(move |colour| colour * length + frame));
+        let values = planes.flat_map(|plane| &case.input[plane * height * width..][..height * width]);
+        Image::new(values.copied().collect(), [frames.len(), colours, height, width])
+    };
+    let (latent, report) = encoder.encode(case.shape(), source, |_| ControlFlow::Continue(())).unwrap();
+    case.check_values(latent.values(), &report);
 }
 
 #[test]
@@ -45,7 +57,7 @@ fn a_latent_for_comfy_is_brought_to_the_samplers_range() {
     let plain = case.input.iter().enumerate().map(|(at, value)| value * deviations[at / each] + means[at / each]);
     let plain = roctane_vae::VideoLatent::new(plain.collect(), case.shape(), LatentRange::Vae).unwrap();
     let for_comfy = case.open().unwrap().to_comfy(plain).unwrap();
-    crate::vae::assert_within(for_comfy.values(), &case.input, roctane::DType::F32);
+    assert_within(for_comfy.values(), &case.input, roctane::DType::F32);
 }
 
 #[test]

@@ -10,9 +10,10 @@ use crate::graph::Network;
 /// One half's network and what else is known of it, or why it cannot be used. `None` if the files lack that half.
 pub(super) type Found<T> = Option<Result<(Network, T), String>>;
 
+type Describe = fn(&Store, Side, &Config) -> Found<Traits>;
+
 /// These come first, since they share names with the families of stills.
-const VIDEO: [fn(&Store, Side, &Config) -> Found<Traits>; 4] =
-    [wan::describe, ltx::describe, h3::describe, taehv::describe];
+const VIDEO: [Describe; 4] = [wan::describe, ltx::describe, h3::describe, taehv::describe];
 
 pub(super) fn describe(store: &Store, side: Side, config: &Config) -> Found<Option<Traits>> {
     let found = supported(store, side, config);

@@ -153,9 +153,8 @@ fn decoder(store: &Store, prefix: &str, config: &Config) -> Result<Network, Stri
 
     let head_width: usize = config.get("decoder_attention_head_dim")?.unwrap_or(64);
     let turned = (head_width as f64 * config.get::<f64>("decoder_rope_dim_ratio")?.unwrap_or(0.75)) as usize;
-    if !(head_width <= MAX_HEAD_WIDTH && width.is_multiple_of(head_width) && head_width.is_multiple_of(8))
-        || !((1..=head_width).contains(&turned) && turned.is_multiple_of(6))
-    {
+    let has_heads = head_width <= MAX_HEAD_WIDTH && width.is_multiple_of(head_width) && head_width.is_multiple_of(8);
+    if !(has_heads && (1..=head_width).contains(&turned) && turned.is_multiple_of(6)) {
         return Err(format!(
             "{width} channels cannot be heads of {head_width} of which {turned} turn: a head must be a multiple of 8 up \
              to {MAX_HEAD_WIDTH}, and its turning part one of 6; name the folder that has the model's own config.json"
