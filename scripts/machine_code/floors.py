@@ -46,6 +46,12 @@ def dense(weights: str, lie: int, percents: tuple[int, int, int, int], stalls: t
     return Floor(f"bf16 dense, {weights}", "dense", defines, lambda _: Work(), percents, stalls)
 
 
+def widened(label: str, code: int, percents: tuple[int, int, int, int]) -> Floor:
+    """The large block of a layer with small weights, whose format has this code."""
+    defines = {"DTYPE": BF16, "FORMAT": code, "WAVES_DEEP": 1}
+    return Floor(f"bf16 widened, {label}", "widened", defines, lambda _: Work(lean=True), percents)
+
+
 def heads(width: int, percents: tuple[int, int, int, int]) -> Floor:
     """A round that masks no key and moves no peak."""
     defines = {"DTYPE": BF16, "HEAD_WIDTH": width, "BIASED": 0}
