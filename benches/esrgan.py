@@ -50,7 +50,7 @@ def saved(path: Path) -> Esrgan:
         model = Esrgan().requires_grad_(False)
     dense = [f"body.{block}.rdb{part}.conv{conv}" for block in range(23) for part in (1, 2, 3) for conv in range(1, 6)]
     names = ["conv_first", *dense, "conv_body", "conv_up1", "conv_up2", "conv_hr", "conv_last"]
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for name, conv in zip(names, [model.first, *model.body, *model.tail, model.last], strict=True):
         # Each block makes its input 1.2 times larger, which the trunk's last layer takes back.
         gain = 1.2**-23 if name == "conv_body" else 1.0

@@ -164,7 +164,8 @@ fn an_fp8_weight_stays_one_byte_and_gives_the_values_of_its_widening(#[case] sto
     let wide = graph.eager(|device| device.cast(&graph.read(&codes)?, dtype)).unwrap();
     let ids = graph.device().tensor_from_slice(&[5u32, 0], &[2]).unwrap();
     let turned = |matrix: Value| matrix.permute(&[1, 0]);
-    let readers: [&dyn Fn(&Value) -> Result<Value>; 7] = [
+    type Reader<'a> = &'a dyn Fn(&Value) -> Result<Value>;
+    let readers: [Reader; 7] = [
         &|weight| graph.matmul(&x, &turned(weight.clone())?.broadcast_to(&[2, DEPTH, DEPTH])?),
         &|weight| graph.matmul(&x, &turned(weight.narrow(0, 16, 32)?)?),
         &|weight| graph.matmul(&x.narrow(2, 0, 32)?, &turned(weight.narrow(1, 32, 32)?)?),

@@ -19,7 +19,7 @@ pub enum LatentRange {
     /// What a full VAE's encoder gives and its decoder takes. ComfyUI's nodes pass these around.
     Vae,
     /// What a diffusion model works on, and what a diffusers pipeline or a tiny encoder returns. A full VAE undoes
-    /// its [`Scaling`] first.
+    /// its [`Scaling`](crate::Scaling) first.
     Sampler,
 }
 

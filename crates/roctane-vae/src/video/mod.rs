@@ -14,6 +14,9 @@ use crate::model::Half;
 use crate::network::{Callback, Engine, Shapes, Sink, Source, lock};
 use crate::{Error, Image, Options, Padding, Precision, Report, Result, Scaling};
 
+/// An engine of stills, with the shapes of its input and its output.
+type Stills = (Arc<Engine>, [[usize; 4]; 2]);
+
 /// A half's two engines. A clip of one frame needs a third of the arithmetic, and has better tiles as a still.
 struct Engines {
     /// It runs stills if the model has no axis of time.
@@ -39,7 +42,7 @@ impl Engines {
     }
 
     /// The engine and the shapes with which clips of `shapes` run as a batch of stills, if they do.
-    fn as_stills(&self, shapes: [[usize; 5]; 2]) -> Result<Option<(Arc<Engine>, [[usize; 4]; 2])>> {
+    fn as_stills(&self, shapes: [[usize; 5]; 2]) -> Result<Option<Stills>> {
         let engine = match &self.still {
             _ if !self.has_time => Arc::clone(&self.main),
             Some((half, engine)) if shapes[0][2] == 1 => match &mut *lock(engine) {

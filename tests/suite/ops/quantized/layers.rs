@@ -29,7 +29,7 @@ fn check_every_format(device: &Device, turn: usize) {
             Ok(format) => blocks::matrix(device, format, DISTINCT, if format.values() == 32 { 19 } else { 3 }),
             Err(dtype) => fp8::matrix(device, dtype, DISTINCT, 608),
         };
-        let dtype = if (index + turn) / 2 % 2 == 0 { BF16 } else { F16 };
+        let dtype = if ((index + turn) / 2).is_multiple_of(2) { BF16 } else { F16 };
         let (rows, repeats) = if (index + turn).is_multiple_of(2) { (227, repeats) } else { (35, 1) };
         let all = codes.broadcast_to(&[&[repeats], codes.shape()].concat()).unwrap();
         let all = device.reshaped(&all, &[repeats * DISTINCT, codes.shape()[1]]).unwrap();

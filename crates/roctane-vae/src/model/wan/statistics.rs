@@ -26,6 +26,7 @@ const WAN22: [[f32; 48]; 2] = [
     ],
 ];
 
+#[expect(clippy::approx_constant, reason = "a mean happens to lie near a sixth of pi")]
 const QWEN21: [[f32; 64]; 2] = [
     [
         0.5126, 0.7721, -0.0631, 1.3506, -0.7855, -2.1025, -0.3458, 1.3722, 1.8873, -1.7177, -0.6510, 0.2732, 0.7562,

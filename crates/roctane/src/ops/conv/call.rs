@@ -55,7 +55,7 @@ impl<'a> Conv<'a> {
         Self { output: Some(output), ..self }
     }
 
-    /// Runs by this algorithm, whatever the [`ConvPolicy`].
+    /// Runs by this algorithm, whatever the [`ConvPolicy`](crate::ConvPolicy).
     pub fn algorithm(self, algorithm: ConvAlgorithm) -> Self {
         Self { algorithm: Some(algorithm), ..self }
     }
