@@ -54,7 +54,8 @@ fn a_decode_of_the_tuned_size_takes_a_stored_winner_for_every_layer() {
 #[test]
 fn the_benchmark_times_each_algorithm_plain_and_fused() {
     let folder = Folder::new();
-    let report = folder.roctane("bench conv --size 8 --runs 1 --layer 128-128 --json").json(0);
+    // A deeper layer of so few pixels would divide its sums, which takes workspace.
+    let report = folder.roctane("bench conv --size 8 --runs 1 --layer 4-512 --json").json(0);
     let rows = report["layers"].as_array().unwrap();
     assert_eq!(rows.iter().map(|row| &row["algorithm"]).collect::<Vec<_>>(), ["builtin", "vendor", "im2col"]);
     for row in rows {
