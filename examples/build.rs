@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::{env, fs, io};
 
 /// Their code needs a `[patch]` table, so their adapters' workspaces test them.
-const ELSEWHERE: [&str; 2] = ["candle", "burn"];
+const ELSEWHERE: [&str; 3] = ["candle", "weights", "burn"];
 
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=../docs");

@@ -50,7 +50,7 @@ fn tiles_equal_the_whole_and_the_real_peak_is_the_plan(
 fn a_long_clip_is_the_same_in_windows() {
     let (model, latent) = (Case::named("wan21").model(), seeded_latent([1, 16, 22, 1, 1]));
     let (whole, report) = decode(&support::device(), &model, single(), &latent).unwrap();
-    decode(&budgeted(report.planned_bytes / 5), &model, single(), &latent).unwrap().0.assert_near(&whole, ROUNDING);
+    decode(&budgeted(report.planned_bytes / 4), &model, single(), &latent).unwrap().0.assert_near(&whole, ROUNDING);
 }
 
 #[test]

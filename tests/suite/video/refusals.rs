@@ -45,7 +45,9 @@ fn incomplete_weights_and_a_config_that_disagrees_are_refused() {
         without("time_conv", Some(r#"{"temperal_downsample": [false, true, true]}"#)),
         &["temperal_downsample"],
     );
-    assert_refused(without("?", Some(&config.replace("AutoencoderKLWan", "AutoencoderDC"))), &["AutoencoderDC"]);
+    for (class, named) in [("AutoencoderDC", "DC-AE"), ("VQModel", "VQModel")] {
+        assert_refused(without("?", Some(&config.replace("AutoencoderKLWan", class))), &[named]);
+    }
     assert_refused(without("?", Some(r#"{"patch_size": 2}"#)), &["3 channels", "2x2"]);
     assert_refused(without("?", Some(r#"{"latents_mean": [0], "latents_std": [1]}"#)), &["16 values"]);
 }
