@@ -142,6 +142,7 @@ DEVICE u32 round_to_f16(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
+DEVICE u32 round_to_f16_pair(float low, float high) { return round_to_f16(low) | round_to_f16(high) << 16; }
 
 #else
 
@@ -164,6 +165,11 @@ DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE float f16_value(u16 bits) { return bits_as<_Float16>(bits); }
 DEVICE u32 round_to_f16(float value) { return bits_as<u16>(_Float16(value)); }
+// As a vector, each half is rounded into its place. Joining their bits would take three more instructions.
+DEVICE u32 round_to_f16_pair(float low, float high) {
+  typedef _Float16 Pair __attribute__((vector_size(4)));
+  return bits_as<u32>(Pair{_Float16(low), _Float16(high)});
+}
 
 #endif
 
@@ -197,7 +203,7 @@ DEVICE u32 round_pair(float low, float high) {
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 #else
-  if (DTYPE == F16) return round_to_f16(low) | round_to_f16(high) << 16;
+  if (DTYPE == F16) return round_to_f16_pair(low, high);
   return high_halves(bf16_in_high_half(low), bf16_in_high_half(high));
 #endif
 }

@@ -61,8 +61,8 @@ def heads(width: int, percents: tuple[int, int, int, int]) -> Floor:
 FLOORS = [
     convolution(BF16, 128, (91, 83, 100, 58), (0, 0, 0)),
     convolution(BF16, 512, (93, 88, 100, 62), (0, 0, 0)),
-    convolution(F16, 128, (91, 85, 100, 59), (0, 0, 0)),
-    convolution(F16, 512, (94, 89, 100, 62), (0, 0, 0)),
+    convolution(F16, 128, (91, 86, 100, 59), (0, 0, 0)),
+    convolution(F16, 512, (94, 91, 100, 62), (0, 0, 0)),
     Floor(
         "bf16 gemm",
         "gemm",
@@ -74,7 +74,7 @@ FLOORS = [
     dense("[out, in]", 0, (98, 96, 100, 97), (0, 0, 0)),
     dense("[in, out]", 1, (96, 92, 100, 89), (0, 1, 0)),
     widened("Q4_K", 12, (86, 85, 100, 58)),
-    widened("E4M3", 64, (79, 78, 0, 0)),
+    widened("E4M3", 64, (79, 78, 78, 49)),
     heads(64, (81, 68, 74, 47)),
     heads(128, (90, 81, 100, 61)),
     Floor(
