@@ -106,7 +106,8 @@ fn a_convolutions_weight_is_packed_once_held_once_and_can_still_be_read() {
     let x = Tensor::ones([1, 4, 4, 64], &device).permute([0, 3, 1, 2]);
     let (taps, plain) = (values(layer.weight.val()), runtime.memory().weights);
     let kernels = launches(&device, || layer.forward(x.clone()));
-    assert_eq!(kernels.values().sum::<usize>(), 1, "{kernels:?}");
+    // So small an image has its sums divided among blocks.
+    assert_eq!(kernels, [("conv".into(), 1), ("join_parts".into(), 1)].into());
     assert!(runtime.memory().weights < plain + plain / 8, "{:?}", runtime.memory());
     assert_eq!(values(layer.weight.val()), taps);
 }
