@@ -17,12 +17,12 @@ from typing import Any
 
 import offload
 
-OPS = ["products", "rows", "quantized", "attention", "pointwise", "tiny", "load"]
+OPS = ["products", "rows", "quantized", "fp8", "attention", "pointwise", "tiny", "load"]
 FLUX = ["flux", "flux_fp8", "flux_q4k", "flux_lora", "flux_lora_kohya"]
 MODELS = [*FLUX, "sdxl", "sd15", "t5", "llama", "esrgan", "vae"]
-BUILTIN = "ROCTANE_MATMUL=builtin"
+BUILTIN, EIGHT_BITS = "ROCTANE_MATMUL=builtin", "ROCTANE_FP8_ACTIVATIONS=1"
 # The variables with which a job always runs again.
-AGAIN = {"products": [BUILTIN], "rows": [BUILTIN], "flux_fp8": ["ROCTANE_FP8_ACTIVATIONS=1"]}
+AGAIN = {"products": [BUILTIN], "rows": [BUILTIN], "fp8": [BUILTIN, EIGHT_BITS], "flux_fp8": [EIGHT_BITS]}
 SIZES = {"peak_bytes": "at the peak", "weight_bytes": "of weights"}
 HERE = Path(__file__).resolve().parent
 MANIFEST = HERE.parent / "crates/roctane-candle/Cargo.toml"
@@ -94,6 +94,8 @@ def op_table(job: str, records: list[Record]) -> None:
             text = f"{record['flop'] / seconds / 1e12:.1f} TFLOP/s"
         elif "bytes" in record:
             text += f", {record['bytes'] / seconds / 1e9:,.0f} GB/s"
+        if "error" in record:
+            text += f", off by {record['error']:.2%}"
         return f"{text} ({peers[0]['seconds'] / seconds:.2f})" if peers and not record.get("peer") else text
 
     sides, rows = list(by("side", records)), []

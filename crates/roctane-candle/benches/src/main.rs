@@ -26,6 +26,8 @@ enum Job {
     Rows,
     /// One layer of a language model, quantized.
     Quantized,
+    /// One layer of FLUX with fp8 weights, and its error.
+    Fp8,
     /// Attention, as one call and as models write it.
     Attention,
     /// Pointwise ops, copies and norms.
@@ -86,6 +88,7 @@ fn main() -> Result<()> {
         Job::Products => ops::products(bench),
         Job::Rows => ops::rows(bench),
         Job::Quantized => ops::quantized(bench),
+        Job::Fp8 => ops::fp8(bench),
         Job::Attention => ops::attention(bench),
         Job::Pointwise => ops::pointwise(bench),
         Job::Tiny => ops::tiny(bench),

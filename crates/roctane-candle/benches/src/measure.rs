@@ -94,14 +94,25 @@ impl Bench {
     }
 
     /// Times one op. `case` tells the peer what to imitate, and is null if it has nothing like it.
-    pub fn op<T>(&self, name: &str, case: Value, amount: Amount, mut work: impl FnMut() -> Result<T>) -> Result<()> {
-        self.burst(1, &mut work)?;
-        let calls = ((BURST / self.median(3, 1, &mut work)?.done) as usize).clamp(1, self.size(40, 1));
-        let seconds = self.median(7, calls, &mut work)?;
-        let mut figures = match amount {
+    pub fn op<T>(&self, name: &str, case: Value, amount: Amount, work: impl FnMut() -> Result<T>) -> Result<()> {
+        let figures = match amount {
             Amount::Flop(flop) => json!({ "flop": flop }),
             Amount::Bytes(bytes) => json!({ "bytes": bytes }),
         };
+        self.op_with(name, case, figures, work)
+    }
+
+    /// The same, with any `figures` beside its time.
+    pub fn op_with<T>(
+        &self,
+        name: &str,
+        case: Value,
+        mut figures: Value,
+        mut work: impl FnMut() -> Result<T>,
+    ) -> Result<()> {
+        self.burst(1, &mut work)?;
+        let calls = ((BURST / self.median(3, 1, &mut work)?.done) as usize).clamp(1, self.size(40, 1));
+        let seconds = self.median(7, calls, &mut work)?;
         figures["kernels"] = self.kernels(&mut work)?;
         self.print(name, case, seconds, figures);
         self.runtime.release_cache();

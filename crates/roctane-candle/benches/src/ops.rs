@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use candle_core::quantized::{GgmlDType, QMatMul, QStorage, QTensor};
+use candle_core::rocm::WeightScope;
 use candle_core::{D, DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 use candle_nn::ops::{layer_norm, sdpa, softmax_last_dim};
@@ -70,6 +71,22 @@ pub fn quantized(bench: &Bench) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The error is against the product of the same operands in f32.
+pub fn fp8(bench: &Bench) -> Result<()> {
+    let [rows, depth, lines] = PRODUCTS[1].map(|extent| shrunk(bench, extent).next_multiple_of(32));
+    let normal = |rows| Tensor::randn(0f32, 1.0, (rows, depth), &bench.device);
+    let weight = {
+        let _scope = WeightScope::enter();
+        normal(lines)?.to_dtype(DType::F8E4M3)?.to_dtype(DType::BF16)?.t()?
+    };
+    let x = normal(rows)?.to_dtype(DType::BF16)?;
+    let exact = x.to_dtype(DType::F32)?.matmul(&weight.to_dtype(DType::F32)?)?;
+    let norm = |values: &Tensor| values.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
+    let error = norm(&(x.matmul(&weight)?.to_dtype(DType::F32)? - &exact)?)? / norm(&exact)?;
+    let figures = json!({ "flop": 2 * rows * depth * lines, "error": error });
+    bench.op_with(&format!("{rows} x {depth} x {lines}, E4M3"), Value::Null, figures, || x.matmul(&weight))
 }
 
 pub fn attention(bench: &Bench) -> Result<()> {
