@@ -59,6 +59,16 @@ pub const EDITS: &[Edit] = &[
         files: &["src/var_builder.rs"],
         change: Prologue("VarBuilder::from_backend", "let backend = crate::rocm_weights::finishing(backend);"),
     },
+    Edit {
+        name: "a buffer's fp8 has the scales that it lists",
+        files: &["src/var_builder.rs"],
+        change: Prologue("VarBuilder::from_buffered_safetensors", "crate::rocm_weights::check_scales(&data, dev)?;"),
+    },
+    Edit {
+        name: "a slice's fp8 has the scales that it lists",
+        files: &["src/var_builder.rs"],
+        change: Prologue("VarBuilder::from_slice_safetensors", "crate::rocm_weights::check_scales(data, dev)?;"),
+    },
 ];
 
 const WEIGHT_SCOPE: &str = "let _scope = candle::rocm::WeightScope::enter();";

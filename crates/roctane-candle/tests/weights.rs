@@ -166,6 +166,28 @@ fn kohyas_names_reach_the_unet_and_what_is_for_other_models_is_reported() -> Res
 }
 
 #[test]
+fn a_lora_that_would_be_lost_or_scaled_is_refused() -> Result<()> {
+    let (file, mut loras) = (written("lost.safetensors", &[])?, Loras::new());
+    let [down, up] = [(2, 32), (16, 2)].map(|shape| seeded(1, shape, &Device::Cpu));
+    safetensors::save(&HashMap::from([("old.layer.lora_A.weight", down?), ("old.layer.lora_B.weight", up?)]), &file)?;
+    loras.add(WeightFile::open(&file)?, 1.0)?;
+    std::fs::remove_file(file)?;
+    let load = |weights: &VarBuilder| loras.apply(LoraTarget::Denoiser, || weights.get((16, 32), "old.layer.weight"));
+
+    let variables = candle_nn::VarMap::new();
+    assert_refused(
+        load(&VarBuilder::from_varmap(&variables, DType::F32, &device())),
+        &["`old.layer.weight`", "VarMap"],
+    );
+    let [first, second] = [(); 2].map(|()| mapped(data("fp8.safetensors"), DType::BF16, &device()).unwrap());
+    first.get((), "old.layer.scale_weight")?;
+    assert_refused(load(&first), &["`old.layer.weight`", "before its scale"]);
+    load(&second)?;
+    assert_eq!(loras.unmatched(), [""; 0]);
+    Ok(())
+}
+
+#[test]
 fn a_damaged_gguf_file_is_refused_with_the_tensors_name() -> Result<()> {
     let whole = std::fs::read(data("flux.gguf"))?;
     let cut = Gguf::from_gguf_buffer(&whole[..whole.len() - 40], &device());
@@ -192,5 +214,9 @@ fn a_truncated_fp8_file_or_one_that_lacks_a_scale_is_refused_with_the_tensors_na
     let listed = written("listed.safetensors", &edited("fp8.safetensors", b"new.weight_scale", b"odd")?)?;
     let outcome = mapped(listed.clone(), DType::BF16, &device())?.get((16, 32), "new.weight");
     assert_refused(outcome, &["`new.weight`", "its metadata"]);
+    let bytes = std::fs::read(&listed)?;
+    for outcome in [buffered(bytes.clone()), VarBuilder::from_slice_safetensors(&bytes, DType::BF16, &device())] {
+        assert_refused(outcome, &["`new.weight`", "its metadata"]);
+    }
     Ok([cut, listed].iter().try_for_each(std::fs::remove_file)?)
 }

@@ -132,6 +132,17 @@ fn keys_that_reach_no_weight_are_reported_and_no_lines_are_changed_twice() -> Re
     Ok(())
 }
 
+#[test]
+fn a_weight_from_gguf_gets_no_second_lora_under_another_prefix() -> Result<()> {
+    let (graph, (loras, _)) = (graph(), of_matrix());
+    let base = weight(&graph, 1, &[16, 64], DType::F32);
+    loras.apply(Denoiser, || {
+        let once = graph.adapted("model.diffusion_model.a.weight", &base, true)?.unwrap();
+        assert!(graph.adapted("a.weight", &once, false)?.is_none());
+        Ok(())
+    })
+}
+
 #[rstest]
 #[case(&[("a.dora_scale", &[4][..])], "a DoRA")]
 #[case(&[("a.lora_magnitude_vector.default.weight", &[4][..])], "a DoRA")]
@@ -155,6 +166,11 @@ fn what_is_no_lora_or_does_not_fit_is_refused() {
     let alone = std::fs::read(data("weights/peft/adapter_model.safetensors")).unwrap();
     let alone = WeightFile::from_memory("nowhere/adapter_model.safetensors", alone).unwrap();
     assert_refused(loras([(alone, 1.0)]), &["adapter_config.json"]);
+    let folder = tempfile::tempdir().unwrap();
+    let copy = folder.path().join("adapter_model.safetensors");
+    std::fs::copy(data("weights/peft/adapter_model.safetensors"), &copy).unwrap();
+    std::fs::write(folder.path().join("adapter_config.json"), r#"{"init_lora_weights": "pissa_niter_4"}"#).unwrap();
+    assert_refused(loras([(WeightFile::open(copy).unwrap(), 1.0)]), &["`pissa_niter_4` changed"]);
     assert!(matches!(loras([(file("kohya.safetensors"), f32::NAN)]), Err(Error::InvalidOption { .. })));
 
     let (graph, (loras, _)) = (graph(), of_matrix());
@@ -176,7 +192,7 @@ fn a_scale_is_applied_once_in_whichever_order_a_model_asks() -> Result<()> {
     assert_eq!(ask("a.weight", Asked::Widened(2))?, Scaling::By("a.scale_weight".into()));
     assert_eq!(ask("a.scale_weight", Asked::Otherwise)?, Scaling::Ones);
     assert_eq!(ask("b.scale_weight", Asked::Otherwise)?, Scaling::None);
-    assert_eq!(ask("b.weight", Asked::Widened(2))?, Scaling::None);
+    assert_eq!(ask("b.weight", Asked::Widened(2))?, Scaling::Later);
     assert_eq!(ask("a.weight", Asked::Codes)?, Scaling::None);
     assert_eq!(ask("a.scale_weight", Asked::Otherwise)?, Scaling::None);
     Ok(())

@@ -105,6 +105,37 @@ fn a_write_reaches_its_own_weight_only_and_survives_streaming(#[values(false, tr
 }
 
 #[test]
+fn outside_code_gets_a_resident_weight_with_no_copy() {
+    let (machine, graph) = small_card();
+    let mut layers = uploaded(&graph, 0..3).unwrap();
+    let before = allocations(&machine);
+    for (seed, layer) in layers.iter_mut().enumerate() {
+        assert!(graph.expose(layer).unwrap().to_vec::<f32>().unwrap() == matrix(seed));
+        graph.flush().unwrap();
+        graph.make_exclusive(layer).and(graph.read(layer)).unwrap();
+    }
+    assert_eq!(allocations(&machine), before);
+    let _others = uploaded(&graph, 0..LAYERS).unwrap();
+    assert_eq!(pass(&graph, &layers).unwrap(), resident(0..3));
+}
+
+/// Other tensors leave room for the ring or for the result, but not for both.
+#[test]
+fn the_ring_gives_way_to_an_op_that_has_no_room_beside_it() {
+    let (_, graph) = small_card();
+    let layers = uploaded(&graph, 0..LAYERS).unwrap();
+    let x = graph.upload(&f32_bytes(&input()), &[1, WIDTH], DType::F32).unwrap().broadcast_to(&[WIDTH, WIDTH]).unwrap();
+    let filler = || graph.device().empty(&[LAYER], DType::U8).ok();
+    let mut others: Vec<_> = std::iter::from_fn(filler).collect();
+    others.truncate(others.len() - 2);
+    let product = graph.matmul(&x, &layers[0].permute(&[1, 0]).unwrap()).unwrap();
+    let first = graph.read(&product.narrow(0, 0, 1).unwrap()).unwrap().to_vec::<f32>().unwrap();
+    let expected: Vec<f32> =
+        matrix(0).chunks(WIDTH).map(|line| line.iter().zip(input()).map(|(w, x)| w * x).sum()).collect();
+    assert!(support::relative_error(&first, &expected) < 1e-5);
+}
+
+#[test]
 fn a_tensor_that_is_held_keeps_its_values_while_the_ring_goes_round() {
     let ((_, graph), expected) = (small_card(), resident(0..LAYERS));
     let layers = uploaded(&graph, 0..LAYERS).unwrap();

@@ -16,6 +16,11 @@ pub(crate) fn finishing<'a>(inner: Box<dyn SimpleBackend + 'a>) -> Box<dyn Simpl
     Box::new(Finishing { inner, scales: Scales::default() })
 }
 
+/// Refuses a safetensors file in memory that lists a scale and lacks it.
+pub(crate) fn check_scales(bytes: &[u8], device: &Device) -> Result<()> {
+    Ok(if device.is_rocm() { Scales::check_listed_in(bytes) } else { Ok(()) }?)
+}
+
 impl Finishing<'_> {
     fn finish(&self, name: &str, load: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
         let tensor = Loras::suspended(load)?;
@@ -30,15 +35,27 @@ impl Finishing<'_> {
             _ if weight.is_fp8() => Asked::Widened(tensor.rank()),
             _ => Asked::Otherwise,
         };
-        let scaled = match self.scales.scaling(name, asked, |name| self.inner.contains_tensor(name))? {
-            Scaling::None => None,
+        let scaling = self.scales.scaling(name, asked, |name| self.inner.contains_tensor(name))?;
+        let scaled = match &scaling {
+            Scaling::None | Scaling::Later => None,
             Scaling::Ones => return tensor.ones_like(),
             Scaling::By(scale) => {
-                let scale = self.inner.get_unchecked(&scale, DType::F32, tensor.device())?;
+                let scale = self.inner.get_unchecked(scale, DType::F32, tensor.device())?;
                 Some(graph.scaled(name, &weight, &device.value(&scale)?)?)
             }
         };
-        match graph.adapted(name, scaled.as_ref().unwrap_or(&weight), false)?.or(scaled) {
+        let adapted = graph.adapted(name, scaled.as_ref().unwrap_or(&weight), false)?;
+        if adapted.is_some() && tensor.is_variable() {
+            candle::bail!(
+                "a LoRA cannot be added to `{name}`, a variable; load the model from a file, with no `VarMap`"
+            );
+        }
+        if adapted.is_some() && scaling == Scaling::Later {
+            candle::bail!(
+                "a LoRA cannot be added to `{name}`, which the model will scale; ask for it before its scale"
+            );
+        }
+        match adapted.or(scaled) {
             Some(finished) => device.tensor_of(finished),
             None => Ok(tensor),
         }

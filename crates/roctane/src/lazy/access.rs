@@ -74,6 +74,7 @@ impl Graph {
             .iter()
             .try_for_each(|reader| self.evaluate(reader).and_then(|()| self.detach(reader)))?;
         if !node.state().is_exposed() {
+            self.take_back(node);
             let own = self.with_room(|| self.unshared(&value.0))?;
             let mut state = node.state();
             if !state.is_exposed() {
@@ -112,6 +113,9 @@ impl Graph {
         for reader in value.0.node.readers(|_| true).into_iter().filter(|reader| reader.is_due()) {
             // One that fails keeps the old value, and its own reader reports the error.
             let _ = self.evaluate(&reader);
+        }
+        if Arc::strong_count(&value.0.node) == 1 {
+            self.take_back(&value.0.node);
         }
         let is_exclusive = value.is_exclusive();
         let tensor = self.with_room(|| {

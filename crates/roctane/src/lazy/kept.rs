@@ -1,7 +1,7 @@
 //! Weights that `offload` may move off the card. Under any other strategy, nothing here does anything.
 //!
 //! A node gives up its tensor for a [`Weight`] as soon as nothing else shares it, and `Graph::tensor` borrows it back
-//! for each kernel. A write, or outside code, gets a resident copy, which is given up in its turn.
+//! for each kernel. A write, or outside code, gets its memory or a resident copy, which is given up in its turn.
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -85,6 +85,16 @@ impl Graph {
             false
         };
         lock(&self.keeping.loose).retain(|node| node.upgrade().is_some_and(stays_loose));
+    }
+
+    /// Gives a weight its own memory again if it can, which spares a write the copy. [`keep`](Self::keep) undoes it.
+    pub(super) fn take_back(&self, node: &Node) {
+        let mut state = node.state();
+        if let Contents::Kept(weight) = &state.contents
+            && let Some(tensor) = self.working.take_back(weight)
+        {
+            state.contents = Contents::Stored(tensor);
+        }
     }
 
     /// Whether an upload should count as a weight though nothing says that it is one, as burn-store's do not.

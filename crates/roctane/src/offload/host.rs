@@ -1,7 +1,8 @@
 //! Weights off the card: in pinned memory up to a cap, and beyond it in their files or in ordinary memory.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::shelf::{Entry, Id, Shelf};
 use crate::context::{Buffer, Context};
@@ -12,34 +13,70 @@ use crate::{ByteSize, Error, Result};
 
 /// The most to pin unless the user says, and why. Pinned pages cannot be swapped out.
 pub(super) fn default_cap() -> (usize, &'static str) {
-    let container = number_in(Path::new("/sys/fs/cgroup/memory.max")).unwrap_or(usize::MAX);
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let container = limit_files(&groups).iter().filter_map(|file| number_in(file)).min().unwrap_or(usize::MAX);
     match available_ram(Path::new("/proc/meminfo")) {
         Some(free) => (free.min(container) / 2, "that is half of the free RAM"),
         None => (4 * GIB, "the free RAM is not known"),
     }
 }
 
+/// The files that may limit the memory of a process in these control groups, of either version, or in any above them.
+fn limit_files(groups: &str) -> Vec<PathBuf> {
+    let of_line = |line| match *str::splitn(line, 3, ':').collect::<Vec<_>>() {
+        [_, "", path] => Some((path, "/sys/fs/cgroup", "memory.max")),
+        [_, "memory", path] => Some((path, "/sys/fs/cgroup/memory", "memory.limit_in_bytes")),
+        _ => None,
+    };
+    let mut files = Vec::new();
+    for (path, root, name) in groups.lines().filter_map(of_line) {
+        files.extend(Path::new(path.trim_start_matches('/')).ancestors().map(|to| Path::new(root).join(to).join(name)));
+    }
+    files
+}
+
+/// The weights that all the devices of this process have pinned.
+static PINNED: AtomicUsize = AtomicUsize::new(0);
+
+/// Bytes that count in [`PINNED`] while it lives.
+pub(super) struct Share(usize);
+
+impl Share {
+    fn new(len: usize) -> Self {
+        PINNED.fetch_add(len, Relaxed);
+        Self(len)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        PINNED.fetch_sub(self.0, Relaxed);
+    }
+}
+
 pub(super) enum HostCopy {
-    Pinned(Pinned),
+    Pinned { pinned: Pinned, _share: Share },
     Plain(Vec<u8>),
 }
 
 impl HostCopy {
     pub fn is_pinned(&self) -> bool {
-        matches!(self, Self::Pinned(_))
+        matches!(self, Self::Pinned { .. })
     }
 }
 
 #[derive(Default)]
 pub(super) struct Pinning {
     cap: usize,
+    /// The cap is the host's, and so counts what other devices have pinned too.
+    is_shared: bool,
     /// What was pinned when the driver last refused more. It is not asked again until another weight is loaded.
     refused_at: Option<usize>,
 }
 
 impl Pinning {
-    pub fn up_to(cap: usize) -> Self {
-        Self { cap, refused_at: None }
+    pub fn up_to(cap: usize, is_shared: bool) -> Self {
+        Self { cap, is_shared, refused_at: None }
     }
 
     pub fn forgive(&mut self) {
@@ -87,7 +124,9 @@ impl Shelf {
     }
 
     fn pinnable(&self) -> usize {
-        self.pinning.refused_at.unwrap_or(self.pinning.cap).saturating_sub(self.pinned())
+        let Pinning { cap, is_shared, refused_at } = self.pinning;
+        let own = refused_at.unwrap_or(cap).saturating_sub(self.pinned());
+        if is_shared { own.min(cap.saturating_sub(PINNED.load(Relaxed))) } else { own }
     }
 
     /// Copies weights that are not resident into these buffers. Later kernels see them, and the host does not wait
@@ -103,7 +142,7 @@ impl Shelf {
             entry.mark(buffer);
             match &entry.copy {
                 // SAFETY: the caller's promise, and a pinned copy is written only once.
-                Some(HostCopy::Pinned(pinned)) => unsafe { context.transfers.upload_pinned(span, pinned) }?,
+                Some(HostCopy::Pinned { pinned, .. }) => unsafe { context.transfers.upload_pinned(span, pinned) }?,
                 _ => {
                     spans.push(span);
                     readers.push(reader(entry));
@@ -150,7 +189,7 @@ impl Shelf {
                 None => context.transfers.fill_on_host(pinned.bytes(0..len), reader(entry)),
             }
         }?;
-        entry.copy = Some(HostCopy::Pinned(pinned));
+        entry.copy = Some(HostCopy::Pinned { pinned, _share: Share::new(len) });
         Ok(true)
     }
 
@@ -184,12 +223,34 @@ impl Shelf {
         let mut plain = None;
         if entry.resident.is_none()
             && !entry.is_in_file()
-            && let Some(HostCopy::Pinned(pinned)) = &entry.copy
+            && let Some(HostCopy::Pinned { pinned, .. }) = &entry.copy
         {
             // SAFETY: its download has finished, and later copies only read it.
             plain.insert(plain_memory(entry.len)?).copy_from_slice(unsafe { pinned.contents() });
         }
         entry.copy = plain.map(HostCopy::Plain);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_limit_may_stand_in_any_group_above_the_process() {
+        let expected =
+            ["memory/job/memory.limit_in_bytes", "memory/memory.limit_in_bytes", "a/memory.max", "memory.max"];
+        assert_eq!(
+            limit_files("5:cpu:/x\n4:memory:/job\n0::/a\n"),
+            expected.map(|to| Path::new("/sys/fs/cgroup").join(to))
+        );
+    }
+
+    #[test]
+    fn the_default_cap_is_shared_with_other_devices_and_one_that_was_asked_for_is_not() {
+        let _other_device = Share::new(1000);
+        let pinnable = |is_shared| Shelf::new(0, Pinning::up_to(1000, is_shared)).pinnable();
+        assert_eq!([pinnable(true), pinnable(false)], [0, 1000]);
     }
 }

@@ -20,6 +20,7 @@ mod weight;
 
 use std::sync::Mutex;
 
+use host::Pinning;
 use shelf::Shelf;
 pub use weight::Weight;
 
@@ -38,7 +39,7 @@ impl Offload {
     pub fn new(ceiling: usize, most_pinned: Option<usize>) -> Self {
         let (cap, reason) = most_pinned.map_or_else(host::default_cap, |cap| (cap, "it was asked for"));
         let decision = Decision::new("pinned weights", format!("up to {}", ByteSize(cap)), reason);
-        Self { shelf: Mutex::new(Shelf::new(ceiling, cap)), decision }
+        Self { shelf: Mutex::new(Shelf::new(ceiling, Pinning::up_to(cap, most_pinned.is_none()))), decision }
     }
 
     /// A block of memory, for which weights leave the card if they must.

@@ -15,6 +15,9 @@ use crate::sync::lock;
 use crate::weights::Origin;
 use crate::{MemoryStats, Result};
 
+/// The most weights of one op: codes, their scale and a LoRA's factors.
+const WEIGHTS_OF_AN_OP: u64 = 4;
+
 /// Counts up in the order of loading.
 pub(super) type Id = u64;
 
@@ -63,6 +66,8 @@ pub(super) struct Shelf {
     next_id: Id,
     pub ceiling: usize,
     pub ring: Option<Ring>,
+    /// Until this moment no ring is opened, since an op had no room beside the last one and is about to be tried again.
+    ringless_until: u64,
     pub pinning: Pinning,
     pub laps: Laps,
     pub streamed: u64,
@@ -70,8 +75,8 @@ pub(super) struct Shelf {
 }
 
 impl Shelf {
-    pub fn new(ceiling: usize, most_pinned: usize) -> Self {
-        Self { ceiling, pinning: Pinning::up_to(most_pinned), ..Self::default() }
+    pub fn new(ceiling: usize, pinning: Pinning) -> Self {
+        Self { ceiling, pinning, ..Self::default() }
     }
 
     pub fn entry(&mut self, id: Id) -> &mut Entry {
@@ -161,7 +166,7 @@ impl Shelf {
 
     /// Opens a ring of `len`, unless there is one or the card has no room even without its weights.
     pub fn open_ring(&mut self, context: &Arc<Context>, len: usize) -> Result<()> {
-        if self.ring.is_none() && len > 0 {
+        if self.ring.is_none() && len > 0 && self.laps.now() >= self.ringless_until {
             match self.allocate(context, len, true) {
                 Err(error) if error.is_out_of_memory() => {}
                 block => self.ring = Some(Ring::new(Buffer::owning(context, block?, len))),
@@ -191,7 +196,8 @@ impl Shelf {
         let block = memory().allocate(len, weights);
         match block {
             Err(error) if error.is_card_full() && len <= most && self.ring.take().is_some() => {
-                memory().allocate(len, weights)
+                let block = memory().allocate(len, weights);
+                block.inspect_err(|_| self.ringless_until = self.laps.now() + WEIGHTS_OF_AN_OP)
             }
             block => block,
         }

@@ -109,6 +109,14 @@ impl Device {
         })
     }
 
+    /// The memory of a weight that is on the card, and that nothing else has or has borrowed. The caller then drops it.
+    pub(crate) fn take_back(&self, weight: &Weight) -> Option<Tensor> {
+        let ticket = weight.ticket.as_ref().filter(|ticket| Arc::strong_count(ticket) == 1)?;
+        let mut shelf = shelf(&ticket.context);
+        let entry = shelf.entry(ticket.id);
+        Some(Tensor { buffer: entry.can_leave().then(|| entry.resident.clone())??, ..weight.layout.clone() })
+    }
+
     /// A weight that is not read until there is room for it or it is used, if it may stay in its file.
     pub(crate) fn leave_in_file(&self, origin: &Origin) -> Option<Weight> {
         (self.could_move(origin.len()) && origin.lasts()).then(|| {

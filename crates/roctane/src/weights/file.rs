@@ -84,6 +84,12 @@ impl WeightFile {
         Ok(Self { header, ..file })
     }
 
+    /// A safetensors file in borrowed memory, of which no tensor can be read.
+    pub(super) fn header_of(bytes: &[u8]) -> Option<Self> {
+        let header = safetensors::parse_whole(bytes).ok()?;
+        Some(Self { path: "the buffer".into(), bytes: Bytes::Memory(Arc::new([])), header })
+    }
+
     /// The path that it was opened from, or the name that it was given.
     pub fn path(&self) -> &Path {
         &self.path

@@ -60,8 +60,12 @@ pub(super) fn parse(json: &[u8], file_len: u64) -> Result<Header, String> {
 
 /// What is wrong with a safetensors file that another reader has refused, as the rest of a sentence about it.
 pub fn explain_safetensors(bytes: &[u8]) -> Option<String> {
+    parse_whole(bytes).err()
+}
+
+pub(super) fn parse_whole(bytes: &[u8]) -> Result<Header, String> {
     let len = bytes.len() as u64;
-    header_len(bytes, len).and_then(|json_len| parse(&bytes[8..][..json_len], len)).err()
+    header_len(bytes, len).and_then(|json_len| parse(&bytes[8..][..json_len], len))
 }
 
 #[derive(Deserialize)]

@@ -36,6 +36,8 @@ pub enum Scaling {
     By(String),
     /// Give ones: it is a scale that its weight already has.
     Ones,
+    /// Nothing, and add nothing to it: the model has its scale, and will multiply by that.
+    Later,
 }
 
 /// The scales of one checkpoint.
@@ -62,7 +64,8 @@ impl Scales {
                 known.entry(layer.into()).and_modify(|is_applied| *is_applied = false);
                 return Ok(Scaling::None);
             }
-            ("weight", Asked::Widened(rank)) if known.get(layer) != Some(&false) => rank,
+            ("weight", Asked::Widened(_)) if known.get(layer) == Some(&false) => return Ok(Scaling::Later),
+            ("weight", Asked::Widened(rank)) => rank,
             _ => return Ok(Scaling::None),
         };
         let beside = |ends: &[&str]| ends.iter().map(|end| format!("{layer}{end}")).find(|name| contains(name));
@@ -76,6 +79,11 @@ impl Scales {
             Some(sign) => Err(Error::invalid("load", format!("the checkpoint {}", lacks(name, &format!("`{sign}`"))))),
             None => Ok(Scaling::None),
         }
+    }
+
+    /// As [`check_listed`](Self::check_listed), for a safetensors file in memory. Other damage is left to its reader.
+    pub fn check_listed_in(bytes: &[u8]) -> Result<()> {
+        Self::check_listed(WeightFile::header_of(bytes).as_slice())
     }
 
     /// Checks that each fp8 weight that a file's metadata lists as scaled has its scale in one of `files`.

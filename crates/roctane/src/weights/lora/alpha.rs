@@ -8,6 +8,9 @@ use crate::{DType, Result, WeightFile, bf16, f16};
 /// Where diffusers puts PEFT's configuration. With several models, each key starts with its model's name.
 const METADATA: &str = "lora_adapter_metadata";
 
+/// The ways of starting a LoRA that change the base weights too. Converting one as it is saved clears the setting.
+const OTHER_BASES: [&str; 4] = ["pissa", "olora", "corda", "loftq"];
+
 /// PEFT's configuration of a file. It is empty if there is none.
 pub(super) struct Config(Map<String, Value>);
 
@@ -40,6 +43,10 @@ impl Config {
         let is_set = |key| get(key) == Some(&Value::Bool(true));
         if is_set("fan_in_fan_out") {
             return Err(format!("is for transposed weights (`fan_in_fan_out`), which `{path}` cannot be applied to"));
+        }
+        let start = get("init_lora_weights").and_then(Value::as_str).unwrap_or_default().to_lowercase();
+        if OTHER_BASES.iter().any(|way| start.starts_with(way)) {
+            return Err(format!("is for weights that `{start}` changed, so `{path}` does not fit the original ones"));
         }
         let mut own = None;
         for (pattern, alpha) in get("alpha_pattern").and_then(Value::as_object).into_iter().flatten() {

@@ -10,11 +10,12 @@ pub(super) enum Role {
 }
 
 /// The ends of the two factors' names, the longer ones first.
-const FACTORS: [[&str; 2]; 7] = [
+const FACTORS: [[&str; 2]; 8] = [
     [".lora_A.weight", ".lora_B.weight"],
     [".lora_A.default.weight", ".lora_B.default.weight"],
     [".lora_A", ".lora_B"],
     [".lora_down.weight", ".lora_up.weight"],
+    [".lora_linear_layer.down.weight", ".lora_linear_layer.up.weight"],
     [".lora.down.weight", ".lora.up.weight"],
     ["_lora.down.weight", "_lora.up.weight"],
     [".down.weight", ".up.weight"],
@@ -89,7 +90,14 @@ pub(super) fn layer(path: &str) -> (Option<LoraTarget>, String) {
     let name = &flat[prefix.map_or(0, |(prefix, _)| prefix.len())..];
     // transformers has dropped the first from CLIP, and old diffusers left the index off the second.
     let name = name.strip_prefix("text_model_").unwrap_or(name);
-    (prefix.map(|(_, target)| *target), name.strip_suffix("_to_out_0").map_or(name.into(), |of| format!("{of}_to_out")))
+    let name = match name.rsplit_once("_self_attn_to_") {
+        // Old diffusers gave CLIP's layers the names of a UNet's.
+        Some((of, part @ ("q" | "k" | "v" | "out"))) if of.starts_with("encoder_layers_") => {
+            format!("{of}_self_attn_{part}_proj")
+        }
+        _ => name.strip_suffix("_to_out_0").map_or(name.into(), |of| format!("{of}_to_out")),
+    };
+    (prefix.map(|(_, target)| *target), name)
 }
 
 #[cfg(test)]
@@ -110,6 +118,14 @@ mod tests {
         for (key, target) in keys {
             let (path, role) = split(key).unwrap();
             assert_eq!((layer(path), role), ((target, "mid_block_attn1_to_out".into()), Role::Down), "{key}");
+        }
+        for end in ["out_proj.lora_linear_layer.up.weight", "to_out_lora.up.weight", "out_proj.lora_B.weight"] {
+            let key = format!("text_encoder.text_model.encoder.layers.0.self_attn.{end}");
+            let (path, role) = split(&key).unwrap();
+            assert_eq!(
+                (layer(path), role),
+                ((Some(TextEncoder), "encoder_layers_0_self_attn_out_proj".into()), Role::Up)
+            );
         }
         assert_eq!(layer("transformer_blocks.0.ff"), (None, "transformer_blocks_0_ff".into()));
         assert_eq!(layer("transformer.transformer_blocks.0.ff"), (Some(Denoiser), "transformer_blocks_0_ff".into()));

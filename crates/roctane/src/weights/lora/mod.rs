@@ -52,7 +52,7 @@ pub struct Loras {
 struct Scope {
     files: Vec<Arc<Lora>>,
     target: LoraTarget,
-    /// The GGUF tensors that have theirs, and that a program may pass through a `VarBuilder` afterwards.
+    /// The layers of GGUF files that have theirs, and that a program may pass through a `VarBuilder` afterwards.
     done: HashSet<String>,
 }
 
@@ -125,12 +125,13 @@ impl Drop for Loras {
 pub(crate) fn updates(name: &str, shape: &[usize], is_gguf: bool) -> Result<Vec<Update>> {
     SCOPE.with_borrow_mut(|scope| {
         let (Some(scope), Some(layer)) = (scope, name.strip_suffix(".weight")) else { return Ok(Vec::new()) };
+        let layer = keys::layer(layer).1;
         if is_gguf {
-            scope.done.insert(name.to_owned());
-        } else if scope.done.contains(name) {
+            scope.done.insert(layer.clone());
+        } else if scope.done.contains(&layer) {
             return Ok(Vec::new());
         }
-        let (aliases, mut updates) = (layouts::aliases(&keys::layer(layer).1), Vec::new());
+        let (aliases, mut updates) = (layouts::aliases(&layer), Vec::new());
         for lora in &scope.files {
             updates.extend(lora.updates(scope.target, &aliases, name, shape)?);
         }
