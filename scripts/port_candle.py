@@ -15,7 +15,9 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,8 @@ SHIMS = Path(__file__).resolve().parents[1] / "crates/roctane-candle"
 FOLDER = "roctane-facades"
 HEADING = f"# Candle runs on Roctane, through the facades in {FOLDER}/."
 RELEASES = ("0.9.", "0.10.", "0.11.")
+# Their candle-transformers does not compile on Roctane's core.
+TOO_OLD = ("0.9.0", "0.9.1")
 # A fork has any name, so a crate is known by files that only it has.
 MARKS = {
     "candle-core": ["src/dummy_cuda_backend.rs"],
@@ -52,8 +56,9 @@ class Crate:
         if self.package["source"] is None:
             folder = Path(self.package["manifest_path"]).parent
             raise Refusal(f"{self.label} is a copy in {folder}, which no patch reaches; depend on a release instead")
-        if self.package["name"] == self.shim and not self.package["version"].startswith(RELEASES):
-            raise Refusal(f"the app has {self.label}, and Roctane serves Candle 0.9 to 0.11; move it to one of those")
+        version = self.package["version"].partition("-")[0]
+        if self.package["name"] == self.shim and (version in TOO_OLD or not version.startswith(RELEASES)):
+            raise Refusal(f"the app has {self.label}, and Roctane serves Candle 0.9.2 to 0.11; move it to one of those")
 
     def facade(self, git: str | None, folder: Path) -> str:
         """The manifest of the crate that stands in for it."""
@@ -97,9 +102,9 @@ def cargo(app: Path, *arguments: str) -> str:
     return done.stdout
 
 
-def survey(app: Path) -> tuple[Path, list[Crate]]:
-    """The root of the app's workspace, and the crates to replace, whichever of its features are on."""
-    metadata = json.loads(cargo(app, "metadata", "--format-version=1", "--all-features"))
+def survey(root: Path) -> list[Crate]:
+    """The crates to replace, whichever of the app's features are on."""
+    metadata = json.loads(cargo(root, "metadata", "--format-version=1", "--all-features"))
     packages = {package["id"]: package for package in metadata["packages"]}
     needs = {node["id"]: node["dependencies"] for node in metadata["resolve"]["nodes"]}
     crates, reached = [], list(metadata["workspace_members"])
@@ -111,7 +116,19 @@ def survey(app: Path) -> tuple[Path, list[Crate]]:
             crates.append(Crate(shims[0], packages[key]))
         else:
             reached.extend([other for other in needs[key] if other not in reached])
-    return Path(metadata["workspace_root"]), crates
+    return crates
+
+
+def check_manifest(root: Path) -> None:
+    """Refuses what would keep the facades' patches from applying."""
+    manifest = tomllib.loads((root / "Cargo.toml").read_text(encoding="utf-8-sig"))
+    for table in manifest.get("patch", {}).values():
+        for key, entry in table.items():
+            if (name := entry.get("package", key) if isinstance(entry, dict) else key) in MARKS:
+                raise Refusal(f"the app patches {name} already, and patches do not chain; take that one out")
+    workspace = manifest.get("workspace", {})
+    if FOLDER not in workspace.get("exclude", []) and any(fnmatch(FOLDER, it) for it in workspace.get("members", [])):
+        raise Refusal(f'the workspace would take {FOLDER} for a member; give it `exclude = ["{FOLDER}"]`')
 
 
 def install(root: Path, crates: list[Crate], git: str | None) -> None:
@@ -122,29 +139,37 @@ def install(root: Path, crates: list[Crate], git: str | None) -> None:
         (folder / "Cargo.toml").write_text(crate.facade(git, folder), encoding="utf-8")
     with (root / "Cargo.toml").open("a", encoding="utf-8") as manifest:
         manifest.write(f"\n{HEADING}\n" + "\n".join(crate.patch(number) for number, crate in enumerate(crates, 1)))
+    try:
+        tomllib.loads((root / "Cargo.toml").read_text(encoding="utf-8-sig"))
+    except tomllib.TOMLDecodeError as error:
+        raise Refusal(f"patches cannot be added ({error}); write the app's own as `[patch.crates-io]`") from error
     cargo(root, "update", *(crate.package["id"] for crate in crates))
     # Cargo only warns of a patch that it did not use.
-    if left := survey(root)[1]:
+    if left := survey(root):
         raise Refusal(f"cargo still takes {', '.join(crate.label for crate in left)} from elsewhere")
 
 
 def port(app: Path, git: str | None) -> None:
     """Ports it wholly, or leaves its manifest and its lock file as they were."""
-    root, crates = survey(app)
+    root = Path(cargo(app, "locate-project", "--workspace", "--message-format=plain").strip()).parent
     if (root / FOLDER).exists():
         raise Refusal(f"{root / FOLDER} exists; to port the app again, delete that folder and its patches")
-    if not crates:
-        raise Refusal("the app builds no Candle to replace; if it has a patch for Candle already, take that out")
-    for crate in crates:
-        crate.check()
-    originals = {path: path.read_bytes() for path in (root / "Cargo.toml", root / "Cargo.lock")}
-    (root / FOLDER).mkdir()
+    originals = {path: path.read_bytes() for path in (root / "Cargo.toml", root / "Cargo.lock") if path.exists()}
     try:
+        crates = survey(root)
+        check_manifest(root)
+        if not crates:
+            raise Refusal("the app builds no Candle to replace")
+        for crate in crates:
+            crate.check()
+        (root / FOLDER).mkdir()
         install(root, crates, git)
     except BaseException:
+        if root / "Cargo.lock" not in originals:
+            (root / "Cargo.lock").unlink(missing_ok=True)
         for path, content in originals.items():
             path.write_bytes(content)
-        shutil.rmtree(root / FOLDER)
+        shutil.rmtree(root / FOLDER, ignore_errors=True)
         raise
     for crate in crates:
         print(f"{crate.package['name']} {crate.package['version']} is now Roctane's {crate.shim}")

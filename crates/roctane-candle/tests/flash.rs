@@ -95,6 +95,18 @@ proptest! {
 }
 
 #[test]
+fn bf16_and_f32_are_taken_too() -> Result<()> {
+    for (dtype, tolerance) in [(DType::BF16, 8.0 * TOLERANCE), (DType::F32, 1e-5)] {
+        let all = operands(&device(), 9, 14).map(|operand| operand.to_dtype(dtype).unwrap());
+        let [q, k, v] = &batched(&all, 1);
+        let actual = flash_attn(q, k, v, SCALE, true)?.squeeze(0)?;
+        assert_eq!(actual.dtype(), dtype);
+        assert_close(&actual, &Rule { right: Some(0), ..Rule::default() }.expected(all.each_ref())?, tolerance);
+    }
+    Ok(())
+}
+
+#[test]
 fn each_function_passes_on_its_arguments() -> Result<()> {
     let (all, a) = (operands(&device(), 9, 14), &Tensor::new(&SLOPES, &device())?);
     let (causal, window) =
