@@ -13,7 +13,7 @@ use crate::support::{FLOATS, error, open, options, path, values};
 
 fn machine(count: usize, timeout: u64) -> (Vec<Device>, Machine) {
     let machine = Machine::new(vec!["gfx1100".parse().unwrap(); count]);
-    let options = options().machine(&machine).group_timeout(Duration::from_secs(timeout));
+    let options = options().fusion(true).machine(&machine).group_timeout(Duration::from_secs(timeout));
     ((0..count).map(|index| open(options.clone().device(Selector::Rocm(index)))).collect(), machine)
 }
 
@@ -25,9 +25,9 @@ fn own(at: usize, device: &Device) -> Tensor<1> {
 fn one_thread_or_one_for_each_device_gets_sums_and_means() {
     let (devices, machine) = machine(3, 120);
     for dtype in FLOATS {
-        let begin = |(at, device)| all_reduce(own(at, device).cast(dtype), ReduceOperation::Sum, devices.clone());
-        for sum in devices.iter().enumerate().map(begin).collect::<Vec<_>>() {
-            assert_eq!(values(sum.resolve() + 1), [7.0, -11.0, 4.0]);
+        let sum = |(at, device)| all_reduce(own(at, device).cast(dtype), ReduceOperation::Sum, devices.clone());
+        for sum in devices.iter().enumerate().map(|each| sum(each).resolve()).collect::<Vec<_>>() {
+            assert_eq!(values(sum + 1), [7.0, -11.0, 4.0]);
         }
     }
     std::thread::scope(|scope| {
@@ -41,6 +41,42 @@ fn one_thread_or_one_for_each_device_gets_sums_and_means() {
         }
     });
     assert_eq!((machine.counts().calls_to("ncclCommInitRankConfig"), machine.counts().misuses), (3, vec![]));
+}
+
+/// The steps before the sum outlast the graph's window, on their way back.
+#[test]
+fn one_thread_differentiates_through_a_sum_on_each_device_in_turn() {
+    let devices: Vec<_> = machine(2, 120).0.into_iter().map(Device::autodiff).collect();
+    let inputs: Vec<_> = devices.iter().enumerate().map(|(at, device)| own(at, device).require_grad()).collect();
+    let sum = |x: &Tensor<1>| {
+        let x = (0..300).fold(x.clone().square(), |x, _| -x);
+        all_reduce(x, ReduceOperation::Sum, devices.clone()).resolve()
+    };
+    let sums: Vec<_> = inputs.iter().map(sum).collect();
+    let gradients: Vec<_> = sums.into_iter().zip([1, 2]).map(|(sum, weight)| (sum * weight).sum().backward()).collect();
+    assert_eq!(values(inputs[0].grad(&gradients[0]).unwrap()), [6.0, -12.0, 3.0]);
+    assert_eq!(values(inputs[1].grad(&gradients[1]).unwrap()), [12.0, -24.0, 6.0]);
+}
+
+#[test]
+fn a_device_that_comes_too_late_is_told_and_never_meets_the_next_step() {
+    let (devices, _) = machine(2, 2);
+    let sum = |at: usize, step: i32| {
+        all_reduce(own(at, &devices[at]) * step, ReduceOperation::Sum, devices.clone()).resolve()
+    };
+    let assert_late = |sum: Tensor<1>| {
+        let error = sum.try_into_data().unwrap_err().to_string();
+        assert!(error.contains("did not make its call within 2s"), "{error}");
+    };
+    assert_late(sum(0, 1));
+    let next = sum(0, 2);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            assert_late(sum(1, 1));
+            assert_eq!(values(sum(1, 2)), [6.0, -12.0, 3.0]);
+        });
+    });
+    assert_eq!(values(next), [6.0, -12.0, 3.0]);
 }
 
 #[test]

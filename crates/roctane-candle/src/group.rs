@@ -83,21 +83,26 @@ impl Rank {
 
     /// Sends a tensor to the rank `to`, which must [`receive`](Self::receive) it.
     pub fn send(&self, tensor: &Tensor, to: usize) -> Result<Pending> {
-        self.begun(self.rank.send(&self.read(tensor)?, to))
+        self.begun(self.rank.send(&self.or_withdraw(Some([self.rank(), to]), self.read(tensor))?, to))
     }
 
     /// The next tensor that the rank `from` sends to this one, which has these dimensions and this type.
     pub fn receive(&self, dims: &[usize], dtype: DType, from: usize) -> Result<Pending> {
-        self.begun(self.rank.receive(dims, candle_core::rocm::native(dtype)?, from))
+        let dtype = self.or_withdraw(Some([from, self.rank()]), candle_core::rocm::native(dtype))?;
+        self.begun(self.rank.receive(dims, dtype, from))
     }
 
     fn read(&self, tensor: &Tensor) -> Result<roctane::Tensor> {
         Ok(self.device.graph().read(&self.device.value(tensor)?)?)
     }
 
-    /// A tensor that cannot be had fails the collective for every rank.
     fn operand(&self, tensor: &Tensor) -> Result<roctane::Tensor> {
-        self.read(tensor).inspect_err(|error| self.rank.withdraw(&error.to_string()))
+        self.or_withdraw(None, self.read(tensor))
+    }
+
+    /// What cannot be had fails the call for the other ranks too.
+    fn or_withdraw<T>(&self, transfer: Option<[usize; 2]>, needed: Result<T>) -> Result<T> {
+        needed.inspect_err(|error| self.rank.withdraw(transfer, &error.to_string()))
     }
 
     fn begun(&self, pending: roctane::Result<roctane::Pending>) -> Result<Pending> {

@@ -19,6 +19,9 @@ fn each_collective_agrees_and_a_tensor_of_another_device_fails_all_ranks() -> Re
     let refused = ranks[0].all_gather(&own(0, &Device::Cpu)?).unwrap_err().to_string();
     let told = ranks[1].all_gather(&own(1, &ranks[1].device())?).unwrap_err().to_string();
     assert!(refused.contains("move it there") && told.contains("move it there"), "{refused}\n{told}");
+    let refused = ranks[1].send(&own(1, &Device::Cpu)?, 0).unwrap_err().to_string();
+    let told = ranks[0].receive(&[3, 2], DType::F32, 1).unwrap_err().to_string();
+    assert!(refused.contains("move it there") && told.contains("move it there"), "{refused}\n{told}");
 
     let [first, second] = [own(0, &Device::Cpu)?, own(1, &Device::Cpu)?];
     let (sum, all) = ((&first + &second)?, Tensor::cat(&[&first, &second], 0)?);

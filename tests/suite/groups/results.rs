@@ -118,6 +118,17 @@ fn the_host_does_not_wait_and_an_operand_may_be_overwritten_at_once() {
 }
 
 #[test]
+fn nor_does_it_wait_in_a_step_of_many_collectives() {
+    let (machine, ranks) = group(2, PATIENT);
+    let operands: Vec<_> = ranks.iter().map(|rank| upload(rank.device(), &[1.5], &[1], DType::F32)).collect();
+    let before = machine.counts().downloads.bytes;
+    let sum = |_| on_all(&ranks, |rank| rank.all_reduce(&operands[rank.rank()], Reduction::Sum));
+    let sums: Vec<_> = (0..600).flat_map(sum).collect();
+    assert_eq!(machine.counts().downloads.bytes, before);
+    sums.iter().step_by(299).for_each(|sum| assert_eq!(host(sum).unwrap(), [3.0]));
+}
+
+#[test]
 fn the_memory_of_a_collective_that_is_dropped_is_not_reused_before_it_has_run() {
     let (_, ranks) = group(2, PATIENT);
     let [first, second] = [0, 1].map(|at| upload(ranks[at].device(), &[3.0; 64], &[64], DType::F32));

@@ -9,7 +9,6 @@ use cubecl::ir::DeviceIdentity;
 use roctane::lazy::Graph;
 use roctane::{Device, DeviceOptions, Selector, Vendor};
 
-use crate::distributed::Unfinished;
 use crate::failure::{Failure, Result};
 
 /// Burn's devices are plain numbers that nothing closes, so each of these lasts as long as the process.
@@ -30,7 +29,6 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// What stands behind `Device::rocm(index)`. It opens at its first use.
 pub struct Gpu {
     pub(crate) index: usize,
-    pub(crate) unfinished: Unfinished,
     graph: OnceLock<Graph>,
     opening: Mutex<()>,
     next_seed: Mutex<u64>,
@@ -42,7 +40,6 @@ impl Gpu {
         lock(&GPUS).entry(index).or_insert_with(|| {
             Box::leak(Box::new(Self {
                 index,
-                unfinished: Unfinished::default(),
                 graph: OnceLock::new(),
                 opening: Mutex::default(),
                 next_seed: Mutex::new(RandomState::new().hash_one(index)),

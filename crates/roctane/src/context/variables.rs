@@ -125,6 +125,7 @@ mod tests {
             ("ROCTANE_TUNING", "winners.json"),
             ("ROCTANE_ONE_STREAM", "1"),
             ("ROCTANE_FP8_ACTIVATIONS", "on"),
+            ("ROCTANE_GROUP_TIMEOUT", "30"),
         ];
         let options = DeviceOptions::new().resolve(variables(&set)).unwrap();
         assert_eq!(options.selector, Some(Selector::Rocm(2)));
@@ -136,6 +137,7 @@ mod tests {
         assert_eq!(options.matmul_policy, Some(MatmulPolicy::Vendor));
         assert_eq!(options.tuning_file, Some("winners.json".into()));
         assert_eq!((options.one_stream, options.fp8_activations), (Some(true), Some(true)));
+        assert_eq!(options.group_timeout, Some(std::time::Duration::from_secs(30)));
     }
 
     #[test]

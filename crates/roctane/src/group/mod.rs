@@ -34,7 +34,8 @@ fn cause_of(error: &Error) -> String {
 
 /// One GPU's place in a group. Every rank of a group makes the same collective calls, in the same order.
 ///
-/// A call copies its operand and returns. The ranks of one process may be served by one thread, or by one each.
+/// A call copies its operand and returns. The ranks of [`of_devices`](Self::of_devices) may be served by one thread, or by
+/// one each. A rank that has [joined](Self::join) needs a thread of its own.
 ///
 /// ```
 /// use roctane::{Device, DeviceOptions, Rank, Reduction};
@@ -188,11 +189,14 @@ impl Rank {
         self.begin(Verb::Receive(from), shape, dtype, || self.device().empty(shape, dtype).map(Buffers::in_place))
     }
 
-    /// Takes this rank's turn in a collective that it has no tensor for, and so fails it for the others too.
+    /// Takes this rank's turn in a call that it has no tensor for, and so fails it for the others too. A transfer is
+    /// named by the ranks that it goes from and to.
     #[doc(hidden)]
-    pub fn withdraw(&self, cause: &str) {
-        let error = Error::group(format!("rank {} has no tensor to give: {cause}", self.rank()));
-        let _ = self.team.take_turn(self.member, None, String::new(), Err(error));
+    pub fn withdraw(&self, transfer: Option<[usize; 2]>, cause: &str) {
+        if transfer.is_none_or(|[from, to]| from != to && from.max(to) < self.size()) {
+            let error = Error::group(format!("rank {} has no tensor for its call: {cause}", self.rank()));
+            let _ = self.team.take_turn(self.member, transfer, String::new(), Err(error));
+        }
     }
 
     fn check_rank(&self, op: &'static str, rank: usize) -> Result<()> {

@@ -23,16 +23,24 @@ impl Pending {
     /// It does wait until this process's other ranks have made their calls, so a thread that serves several must begin
     /// the collective on all of them first. If the collective fails later, so does every read of what comes of it.
     pub fn finish(self) -> Result<Tensor> {
+        self.result()
+    }
+
+    pub(crate) fn result(&self) -> Result<Tensor> {
         self.team.await_launch(&self.part);
         self.part.hold_back_compute()?;
         self.device.rely_on(&self.part.verdict, &self.output)?;
         self.device.cast(&self.output, self.dtype)
     }
 
-    /// The memory of a result in f16, bf16, f32 or f64. Nothing may touch it before [`finish`](Self::finish).
-    #[doc(hidden)]
-    pub fn memory(&self) -> &Tensor {
-        &self.output
+    /// Whether it would finish with no wait for other ranks.
+    pub(crate) fn is_met(&self) -> bool {
+        self.part.is_met()
+    }
+
+    /// The shape and the type of its result.
+    pub(crate) fn form(&self) -> (&[usize], DType) {
+        (&self.output.shape, self.dtype)
     }
 }
 

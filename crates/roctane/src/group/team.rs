@@ -41,6 +41,11 @@ pub(super) struct Part {
 }
 
 impl Part {
+    /// Whether it has been queued, or has failed.
+    pub fn is_met(&self) -> bool {
+        self.done.get().is_some() || self.verdict.get().is_some()
+    }
+
     /// Makes its device's later work wait for it, if it has been queued.
     pub fn hold_back_compute(&self) -> Result<()> {
         self.done.get().map_or(Ok(()), |done| done.hold_back(Queue::Compute))
@@ -167,11 +172,10 @@ impl Team {
 
     /// Waits until a part has been queued or has failed, which is once this process's other ranks have come.
     pub fn await_launch(&self, part: &Part) {
-        let waits =
-            |_: &mut Meetings| part.done.get().is_none() && part.verdict.get().is_none() && self.check().is_ok();
+        let waits = |_: &mut Meetings| !part.is_met() && self.check().is_ok();
         let waited = self.changed.wait_timeout_while(lock(&self.meetings), self.timeout, waits);
         let _meetings = waited.unwrap_or_else(PoisonError::into_inner);
-        if part.done.get().is_none() && part.verdict.get().is_none() {
+        if !part.is_met() {
             let late = super::too_late("another rank of this process did not make its call", self.timeout);
             _ = part.verdict.set(super::cause_of(&self.links.fail(late)));
             self.changed.notify_all();

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use super::group::{self, Demand};
+use super::group::{self, Demand, Work};
 use super::kept::Keeping;
 use super::load::Batch;
 use super::node::{Contents, Node};
@@ -123,7 +123,8 @@ impl Graph {
         let (is_weight, bytes) = (WeightScope::is_entered(), byte_len(&form.shape, form.dtype)?);
         let is_oversized = bytes > self.ceiling / 8 && bytes > self.working.available()?.bytes;
         let mut waits = self.fuses && !is_weight && (!is_oversized || may_never_be_stored(&op));
-        waits = matches!(op, Op::Empty) || waits && !matches!(&op, Op::Conv(conv) if !conv.is_builtin);
+        waits &= !matches!(&op, Op::Conv(conv) if !conv.is_builtin);
+        waits |= matches!(op, Op::Empty | Op::Collective(_));
 
         let op = Arc::new(op);
         let node = Node::new(form, Contents::Waiting(Arc::clone(&op)), is_weight, is_oversized);
@@ -153,8 +154,12 @@ impl Graph {
     }
 
     fn run_groups(&self, nodes: Vec<Arc<Node>>, demand: Demand, last: u64) -> Result<(), Box<Failure>> {
-        let mut failure: Option<Failure> = None;
+        let (mut failure, mut postponed) = (None::<Failure>, HashSet::new());
         for group in group::plan(nodes, demand) {
+            if demand == Demand::Aged && awaits_peers(&group.work, &postponed) {
+                postponed.insert(group.root.id);
+                continue;
+            }
             let mut is_stranded = false;
             if let Some(Failure { stranded, .. }) = &failure {
                 group.work.for_each_input(|input| is_stranded |= stranded.contains(&input.node.id));
@@ -186,6 +191,16 @@ impl Graph {
             tracing::debug!("{}", line());
         }
     }
+}
+
+/// Whether work is a collective that another rank of this process has yet to call for, or reads what is `postponed`
+/// behind one. This very thread may be the one to make that call.
+fn awaits_peers(work: &Work, postponed: &HashSet<u64>) -> bool {
+    let mut awaits = matches!(work, Work::Alone(op) if matches!(&**op, Op::Collective(pending) if !pending.is_met()));
+    if !postponed.is_empty() {
+        work.for_each_input(|input| awaits |= postponed.contains(&input.node.id));
+    }
+    awaits
 }
 
 /// Whether an op may be a step of attention, of a norm or of a convolution, and so need not fit in memory.

@@ -8,7 +8,7 @@ use super::kept::KeptFilter;
 use super::small::SmallProduct;
 use super::value::View;
 use super::{Pointwise, RowNorm, Scoring};
-use crate::{Activation, DType, Fold, MatmulPolicy, Pairing, Scalar};
+use crate::{Activation, DType, Fold, MatmulPolicy, Pairing, Pending, Scalar};
 
 pub(super) enum Op {
     /// Unspecified values.
@@ -30,6 +30,8 @@ pub(super) enum Op {
     GroupNorm(GroupNorm),
     /// Images, with each pixel repeated down and across.
     Doubled(View),
+    /// The result of a collective that has begun.
+    Collective(Box<Pending>),
 }
 
 /// An operand of a pointwise op.
@@ -135,13 +137,14 @@ impl Op {
             Self::Conv(_) => "conv2d",
             Self::GroupNorm(_) => "group_norm",
             Self::Doubled(_) => "interpolate",
+            Self::Collective(_) => "collective",
         }
     }
 
     /// Calls `visit` with each view that it reads.
     pub fn for_each_input<'a>(&'a self, mut visit: impl FnMut(&'a View)) {
         match self {
-            Self::Empty | Self::Fill(_) => {}
+            Self::Empty | Self::Fill(_) | Self::Collective(_) => {}
             Self::Copy(view) | Self::Reduce(_, _, view) | Self::Doubled(view) => visit(view),
             Self::Pointwise(_, args) => args.iter().filter_map(Arg::view).for_each(visit),
             Self::Rows(Rows { rows, affine, .. }) => affine.iter().flatten().chain([rows]).for_each(visit),

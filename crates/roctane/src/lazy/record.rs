@@ -7,7 +7,7 @@ use super::value::View;
 use super::{Graph, Pointwise, RowKind, RowNorm, Value, patterns};
 use crate::ops::{CHANNELS_LAST, FLOATS, broadcast_shape, check_axes, check_float, extents};
 use crate::tensor::view_byte_len;
-use crate::{DType, Ending, Error, FilterOptions, Fold, Result, Scalar, Tensor, bf16, f16};
+use crate::{DType, Ending, Error, FilterOptions, Fold, Pending, Result, Scalar, Tensor, bf16, f16};
 
 /// An operand of [`Graph::pointwise`].
 #[derive(Debug, Clone, Copy)]
@@ -79,6 +79,13 @@ impl Graph {
             (number, _) => number,
         };
         self.add(Op::Fill(number), self.form(shape, dtype))
+    }
+
+    /// The result of a collective. It is finished only when it is needed, so this thread can first call for other ranks.
+    pub fn collective(&self, pending: Pending) -> Result<Value> {
+        let (shape, dtype) = pending.form();
+        let form = self.form(shape, dtype);
+        self.add(Op::Collective(pending.into()), form)
     }
 
     /// A value of its own with the same elements. Its readers take them from where they lie, if strides can say how.

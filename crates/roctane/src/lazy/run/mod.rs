@@ -108,6 +108,7 @@ impl Target<'_> {
                 let (axis, output) = (rows.shape.len() - 1, self.output(read)?);
                 graph.working.normalize_rows(*norm, &rows, axis, affine.map(Option::as_ref), Some(&output))
             }
+            Op::Collective(pending) => pending.result(),
             Op::Product(_) => unreachable!("it has a group of its own kind"),
         }
     }

@@ -30,6 +30,9 @@ const TABLE_BYTES: usize = SLOTS * size_of::<Record>();
 /// Records are zeroed so many at a time, as ops come to need them.
 const CLEARED_TOGETHER: usize = SLOTS / 32;
 
+/// The most collectives of a round.
+const MOST_VERDICTS: usize = 1 << 16;
+
 /// The most threads whose fault waits for them. One that has ended never collects its own.
 const MOST_UNTOLD: usize = 1024;
 
@@ -80,6 +83,17 @@ impl State {
         self.threads.clear();
         std::mem::take(&mut self.round).get_or_init(|| faults);
         Ok(())
+    }
+
+    /// Puts a collective in the slot of this thread's last one, once half of the slots are taken. Ending the round would
+    /// make the host wait, and a failure that ends a group is likely to be that of both.
+    fn share_slot(&mut self, verdict: &Arc<Verdict>) -> Option<Doubts> {
+        let is_crowded = self.threads.len() >= SLOTS / 2 && self.verdicts.len() < MOST_VERDICTS;
+        let &(slot, _) = self.verdicts.last().filter(|_| is_crowded)?;
+        (self.threads[slot] == thread::current().id()).then(|| {
+            self.verdicts.push((slot, Arc::clone(verdict)));
+            Doubts::about(&self.round, slot)
+        })
     }
 
     fn keep_for_its_thread(&mut self, fault: &Arc<Fault>) {
@@ -136,6 +150,11 @@ impl Device {
     /// Notes that `output` comes from a collective that the compute stream waits for. It fails if that has.
     pub(crate) fn rely_on(&self, verdict: &Arc<Verdict>, output: &Tensor) -> Result<()> {
         let Some(cause) = verdict.get() else {
+            if let Some(mut doubts) = lock(&self.context.index_faults.0).share_slot(verdict) {
+                doubts.merge(&mut Doubts::of([output]));
+                self.pass_on(doubts, output);
+                return Ok(());
+            }
             return self.join_round(output, &[output], |state, _| {
                 state.verdicts.push((state.threads.len() - 1, Arc::clone(verdict)));
                 Ok(())
