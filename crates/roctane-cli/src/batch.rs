@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf, is_separator};
 
 use crate::output::{self, Protected};
 use crate::summary::Summary;
-use crate::{Result, terminal};
+use crate::{Result, interrupt, terminal};
 
 /// The extensions of the files that a command reads from a folder, and of those that it writes. It writes the first
 /// unless it is told otherwise.
@@ -143,6 +143,7 @@ impl<'a> MadeFolder<'a> {
             return Ok(Self(None));
         }
         fs::create_dir(path).map_err(|error| format!("cannot create the folder {}: {error}", path.display()))?;
+        interrupt::note_made_folder(path);
         Ok(Self(Some(path)))
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{fs, io, thread};
 
@@ -20,6 +20,13 @@ const SIGNALS: [c_int; 2] = [SIGINT, SIGTERM];
 
 /// The temporary folders that have been made. It stays locked from an interruption to the end.
 static FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// The folder that was made for the results. It goes only if it is empty.
+static MADE: OnceLock<PathBuf> = OnceLock::new();
+
+pub fn note_made_folder(path: &Path) {
+    MADE.get_or_init(|| path.to_owned());
+}
 
 fn folders() -> MutexGuard<'static, Vec<PathBuf>> {
     FOLDERS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -58,7 +65,10 @@ fn die_if_caught(caught: &AtomicUsize) {
         // The command goes on meanwhile, and may add a file to a folder that has just been emptied.
         let _ = (0..8).find(|_| fs::remove_dir_all(folder).is_ok() || !folder.exists());
     }
-    roctane_vae::discard_unfinished_files(|| drop(signal_hook::low_level::emulate_default_handler(signal)));
+    roctane_vae::discard_unfinished_files(|| {
+        let _ = MADE.get().map(fs::remove_dir);
+        let _ = signal_hook::low_level::emulate_default_handler(signal);
+    });
 }
 
 /// As under `nohup`, or in the background of a script.

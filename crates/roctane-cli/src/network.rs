@@ -72,7 +72,7 @@ impl Source {
         let model = match self {
             Self::Decoder(model) | Self::Encoder(model) if frames == 1 || model.is_video() => model,
             Self::Upscaler(model) if frames == 1 => {
-                let shape = [batch, 3, height, width];
+                let shape = [batch, model.image_channels(), height, width];
                 return Ok(model.upscaled_shape(shape).map(|_| shape.into())?);
             }
             _ => return Err(format!("--frames {frames} needs a video VAE; for several images, give --batch").into()),

@@ -43,23 +43,24 @@ pub fn run(args: Args, options: DeviceOptions) -> Result {
     batch.run(
         args.json,
         |job, protected| {
-            let clip = args::open_clip(&job.input, wanted_channels(&job.out), protected)?;
+            let clip = args::open_clip(&job.input, wanted_channels(&model, &job.out), protected)?;
             let [count, channels, frames, height, width] = clip.shape();
             let mut shape = model.upscaled_shape([1, channels, height, width])?.to_vec();
             shape[0] = count;
             if frames > 1 {
                 shape.insert(2, frames);
             }
-            Ok((Output::new(&job.out, &shape, args.pixels.options(clip.frame_rate()), protected)?, clip))
+            let options = args.pixels.options(clip.frame_rate()).pixel_aspect(clip.pixel_aspect());
+            Ok((Output::new(&job.out, &shape, options, protected)?, clip))
         },
         || args.compute.load(options.clone(), |device| Upscaler::load(device, &model, args.compute.load_options())),
         |(device, upscaler), (output, clip), _| each_frame(device, upscaler, clip, output),
     )
 }
 
-/// A JPEG has no alpha to keep.
-fn wanted_channels(out: &Path) -> Option<usize> {
-    output::has_extension(out, &["jpg", "jpeg"]).then_some(3)
+/// A model of RGB keeps alpha beside its network, unless that goes to a JPEG.
+fn wanted_channels(model: &UpscalerModel, out: &Path) -> Option<usize> {
+    Some(model.image_channels()).filter(|&channels| channels != 3 || output::has_extension(out, &["jpg", "jpeg"]))
 }
 
 fn each_frame(device: &Device, upscaler: &Upscaler, mut clip: ClipReader, output: Output) -> Result<Summary> {

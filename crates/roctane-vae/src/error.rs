@@ -160,7 +160,7 @@ fn no_room_for_weights(bytes: usize, dtype: DType, can_stream: bool) -> String {
         false => (", and twice that is needed while they load", ""),
     };
     format!(
-        "out of device memory: the weights take {} in {dtype}{more}; close other GPU programs{offload}{} (out of memory)",
+        "out of device memory: the weights take {} in {dtype}{more}; close other GPU programs or raise any memory limit{offload}{} (out of memory)",
         ByteSize(bytes),
         if dtype == DType::F32 { ", or use --dtype bf16" } else { "" }
     )

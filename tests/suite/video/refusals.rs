@@ -1,6 +1,6 @@
 //! Bad clips, latents and files get errors with their numbers.
 
-use roctane_vae::{Model, Result, VideoEncoder};
+use roctane_vae::{Latent, LatentRange, Model, Result, Scaling, VideoEncoder, VideoLatent};
 
 use super::{Case, Clips, go_on, open, seeded_latent, single};
 use crate::support;
@@ -21,6 +21,13 @@ fn frame_counts_and_latents_that_a_model_cannot_take_are_refused() {
     assert_refused(wan.encoded_clip_shape([1, 3, 5, 4, 16]), &["16x4", "8x8"]);
     assert_refused(wan.encoded_clip_shape([1, 3, usize::MAX, 16, 16]), &["limits"]);
     assert_refused(wan.decoded_clip_shape(&seeded_latent([1, 48, 2, 2, 2])), &["48 channels", "Wan 2.1", "takes 16"]);
+    let scaled = VideoLatent::new(vec![0.0; 16], [1, 16, 1, 1, 1], LatentRange::Sampler).unwrap();
+    assert_refused(wan.clone().with_scaling(Scaling::FLUX1).decoded_clip_shape(&scaled), &["an image model's", "Wan"]);
+    let (folder, stills) =
+        (tempfile::tempdir().unwrap(), Latent::new(vec![0.0; 256], [16, 16, 1, 1], LatentRange::Vae));
+    let file = folder.path().join("four axes.safetensors");
+    stills.unwrap().write(&file).unwrap();
+    assert_refused(wan.decoded_clip_shape(&VideoLatent::read(file, LatentRange::Vae).unwrap()), &["all five axes"]);
     assert_refused(qwen.decoded_clip_shape(&seeded_latent([1, 64, 2, 1, 1])), &["2 frames", "only stills"]);
     let still = Model::open(support::data("flux")).unwrap();
     assert_refused(still.decoded_clip_shape(&seeded_latent([1, 16, 1, 2, 2])), &["four axes"]);
@@ -48,6 +55,7 @@ fn incomplete_weights_and_a_config_that_disagrees_are_refused() {
     for (class, named) in [("AutoencoderDC", "DC-AE"), ("VQModel", "VQModel")] {
         assert_refused(without("?", Some(&config.replace("AutoencoderKLWan", class))), &[named]);
     }
+    assert_refused(without("up_blocks.0.upsamplers.0.time_conv", None), &["`time_conv`", "by 2, not 4"]);
     assert_refused(without("?", Some(r#"{"patch_size": 2}"#)), &["3 channels", "2x2"]);
     assert_refused(without("?", Some(r#"{"latents_mean": [0], "latents_std": [1]}"#)), &["16 values"]);
 }

@@ -8,7 +8,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use roctane::{DeviceOptions, WeightFile};
-use roctane_vae::{ClipReader, VideoLatent};
+use roctane_vae::{ClipReader, Model, VideoLatent};
 use serde_json::{Map, Value};
 
 use crate::args::{self, Compute, Size};
@@ -86,6 +86,7 @@ impl Kind {
         match path {
             _ if has_extension(path, &["npy", "latent"]) => Self::Latent,
             _ if has_extension(path, &["png", "jpg", "jpeg", "webp", "y4m"]) => Self::Pixels,
+            _ if path.is_dir() && Model::open(path).is_err() && ClipReader::open(path, None).is_ok() => Self::Pixels,
             _ => Self::Model,
         }
     }

@@ -8,7 +8,8 @@ use crate::{Error, Result};
 
 pub(super) const PICTURES: [&str; 4] = ["png", "jpg", "jpeg", "webp"];
 
-/// A file's name with a place for a number, as ffmpeg writes it: `%d`, or `%05d` for five digits.
+/// A file's name with a place for a number, as ffmpeg writes it: `%d`, or `%05d` for five digits. No letter
+/// follows it, since `50%denoise` is a plain name.
 pub(super) struct Pattern<'a> {
     before: &'a str,
     digits: usize,
@@ -18,7 +19,7 @@ pub(super) struct Pattern<'a> {
 impl<'a> Pattern<'a> {
     pub fn of(path: &'a Path) -> Option<Self> {
         let (before, rest) = path.file_name()?.to_str()?.rsplit_once('%')?;
-        let (digits, after) = rest.split_once('d')?;
+        let (digits, after) = rest.split_once('d').filter(|(_, after)| !after.starts_with(char::is_alphabetic))?;
         let digits = if digits.is_empty() { 0 } else { digits.parse::<u8>().ok().filter(|&digits| digits <= 9)? };
         Some(Self { before, digits: digits.into(), after })
     }

@@ -53,11 +53,12 @@ pub struct WriteOptions {
     pub(crate) quality: u8,
     pub(crate) text: Vec<(String, String)>,
     pub(crate) rate: FrameRate,
+    pub(crate) aspect: (u32, u32),
 }
 
 impl Default for WriteOptions {
     fn default() -> Self {
-        Self { quality: 95, text: Vec::new(), rate: FrameRate { frames: 24, seconds: 1 } }
+        Self { quality: 95, text: Vec::new(), rate: FrameRate { frames: 24, seconds: 1 }, aspect: (1, 1) }
     }
 }
 
@@ -81,6 +82,11 @@ impl WriteOptions {
     /// A Y4M's frame rate.
     pub fn frame_rate(self, rate: FrameRate) -> Self {
         Self { rate, ..self }
+    }
+
+    /// The width of a Y4M's pixel to its height. It is square unless this is called.
+    pub fn pixel_aspect(self, aspect: (u32, u32)) -> Self {
+        Self { aspect, ..self }
     }
 }
 

@@ -73,9 +73,13 @@ impl ClipReader {
     }
 
     fn of_pictures(path: &Path, frames: Vec<PathBuf>, wanted: Option<usize>) -> Result<Self> {
-        let first = picture::read(&frames[0], wanted)?.shape;
+        let mut first = picture::read(&frames[0], wanted)?.shape;
         for frame in &frames[1..] {
-            let [height, width] = picture::size(frame)?;
+            let ([height, width], has_alpha) = picture::size(frame)?;
+            // Optimisers save an opaque frame with no alpha.
+            if has_alpha && wanted.is_none() {
+                first[0] = 4;
+            }
             if [height, width] != first[1..] {
                 let (other, size) = (frames[0].display(), format!("{}x{}", first[2], first[1]));
                 return Err(Error::file(frame, format!("this frame is {width}x{height}, but {other} is {size}")));
@@ -93,6 +97,11 @@ impl ClipReader {
     /// The rate that a Y4M states.
     pub fn frame_rate(&self) -> Option<FrameRate> {
         if let Source::Y4m(reader) = &self.source { reader.header.rate } else { None }
+    }
+
+    /// The width of a pixel to its height, as a Y4M states it. It is square in anything else.
+    pub fn pixel_aspect(&self) -> (u32, u32) {
+        if let Source::Y4m(reader) = &self.source { reader.header.aspect } else { (1, 1) }
     }
 
     /// The files that it reads, or the name of its stream.

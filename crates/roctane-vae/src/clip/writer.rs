@@ -61,7 +61,7 @@ impl ClipWriter {
                 (Target::Tensor { header: tensors::header([("image", stated)]), file: None }, vec![path.to_owned()])
             }
             "y4m" => {
-                let header = y4m::Header::line([channels, height, width], options.rate).map_err(refuse)?;
+                let header = y4m::Header::line([channels, height, width], options).map_err(refuse)?;
                 (Target::Y4m { header, file: None }, clips.collect())
             }
             extension if PICTURES.contains(&extension) => {
@@ -94,7 +94,7 @@ impl ClipWriter {
         if batch > 1 {
             return Err(refuse(format!("a stream holds one clip, but the batch has {batch}; write them to files")));
         }
-        let header = y4m::Header::line([channels, height, width], options.rate).map_err(refuse)?;
+        let header = y4m::Header::line([channels, height, width], options).map_err(refuse)?;
         let (target, paths) = (Target::Stream { header, stream: Box::new(stream) }, vec![name.as_ref().to_owned()]);
         Ok(Self {
             shape,

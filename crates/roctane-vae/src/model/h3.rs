@@ -175,13 +175,17 @@ fn decoder(store: &Store, prefix: &str, config: &Config) -> Result<Network, Stri
             return Err(format!("config.json has a {key} of {stated}, but only {published} is supported"));
         }
     }
+    let positive = |key: &str, usual: f32| match config.get(key)?.unwrap_or(usual) {
+        value if value.is_normal() && value > 0.0 => Ok(value),
+        value => Err(format!("config.json has a {key} of {value}, which must be positive and finite")),
+    };
     let transformer = Transformer {
         width,
         hidden,
         head_width,
         pairs: turned / 2,
-        rope_base: config.get("decoder_rope_theta")?.unwrap_or(100.0),
-        epsilon: config.get("decoder_norm_eps")?.unwrap_or(1e-5),
+        rope_base: positive("decoder_rope_theta", 100.0)?.into(),
+        epsilon: positive("decoder_norm_eps", 1e-5)?,
         gate_half: usize::from(!is_original),
         mix,
         embed,

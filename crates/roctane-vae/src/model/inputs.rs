@@ -119,12 +119,16 @@ impl Model {
                 ));
             }
         };
-        match scalings.first().and_then(|scaling| scaling.channels).filter(|&family| family != channels) {
-            Some(family) => Err(refuse(format!(
+        match scalings.first().and_then(|scaling| scaling.channels) {
+            Some(_) if self.is_video() => Err(refuse(format!(
+                "the scaling that was named is an image model's, but this is {}; leave it out",
+                self.family()
+            ))),
+            Some(family) if family != channels => Err(refuse(format!(
                 "its latents have {channels} channels, but the scaling that was named is of a family with {family}; \
                  name this model's family, or give its numbers"
             ))),
-            None => Ok(scalings),
+            _ => Ok(scalings),
         }
     }
 

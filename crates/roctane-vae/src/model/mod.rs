@@ -30,7 +30,6 @@ use std::path::{Path, PathBuf};
 
 use roctane::WeightFile;
 
-use self::catalog::Catalog;
 use self::config::Config;
 pub(crate) use self::half::{Half, Weights};
 use self::range::SamplerRange;
@@ -167,9 +166,15 @@ impl Model {
         let absent = |side| Err(format!("it holds no {side}; name a file or folder that has the VAE's {side} too"));
         let (decoder, encoder) = match (half(first, Side::Decoder), half(last, Side::Encoder)) {
             (Some(Err(problem)), _) | (None, Some(Err(problem))) => return Err(refuse(problem)),
-            (None, None) => return Err(refuse(config.check_class().err().unwrap_or_else(|| no_vae(&first.catalog)))),
+            (None, None) => return Err(refuse(config.check_class().err().unwrap_or_else(|| no_vae(first)))),
             (decoder, encoder) => (decoder.unwrap_or(absent(Side::Decoder)), encoder.unwrap_or(absent(Side::Encoder))),
         };
+        if let (Ok(decoder), Ok(encoder)) = (&decoder, &encoder)
+            && let [made, taken] = [decoder, encoder].map(|half| half.network.time_factor)
+            && made != taken
+        {
+            return Err(refuse(format!("its decoder resamples time by {made}, but its encoder by {taken}")));
+        }
         let mut model = Self { path: first.path.clone(), decoder, encoder, range: SamplerRange::Unknown, video };
         if model.is_video() && model.is_tiny() {
             model.range = taehv::unnamed_range(model.latent_channels());
@@ -194,9 +199,13 @@ impl fmt::Debug for Model {
     }
 }
 
-fn no_vae(catalog: &Catalog) -> String {
+fn no_vae(store: &Store) -> String {
+    let catalog = &store.catalog;
     if !upscaler::find(catalog).is_empty() {
-        return "this is an upscaler, not a VAE; use `roctane upscale` or UpscalerModel".into();
+        return match UpscalerModel::recognise(store) {
+            Err(Error::File { problem, .. }) => format!("this is an upscaler, and one that cannot be run: {problem}"),
+            _ => "this is an upscaler, not a VAE; use `roctane upscale` or UpscalerModel".into(),
+        };
     }
     let names: Vec<_> = catalog.0.keys().take(3).collect();
     format!(

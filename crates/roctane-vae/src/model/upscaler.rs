@@ -12,7 +12,7 @@ use super::{Half, Model, srvgg};
 use crate::{Error, Result, formats};
 
 /// Trainers save the running average of the weights under this key, beside the latest ones. It is the better model.
-const AVERAGED: &str = "params_ema.";
+const AVERAGED: &str = "params_ema";
 
 /// An upscaler whose header has been read and checked: an RRDBNet (ESRGAN, BSRGAN, Real-ESRGAN) or an SRVGG. It holds no
 /// weights and needs no device. Clones share the open file.
@@ -32,8 +32,9 @@ pub(super) fn find(catalog: &Catalog) -> Vec<(&str, Option<Naming>)> {
     let [first, second] = srvgg::MARKS.map(|mark| under(mark.into()));
     let mut found: Vec<_> =
         dense.chain(first.into_iter().filter(|at| second.contains(at)).map(|at| (at, None))).collect();
-    if found.iter().any(|(prefix, _)| prefix.starts_with(AVERAGED)) {
-        found.retain(|(prefix, _)| prefix.starts_with(AVERAGED));
+    let is_averaged = |(prefix, _): &(&str, _)| prefix.split('.').any(|part| part == AVERAGED);
+    if found.iter().any(is_averaged) {
+        found.retain(is_averaged);
     }
     found
 }
@@ -50,7 +51,7 @@ impl UpscalerModel {
         Self::recognise(&Store::single(weights))
     }
 
-    fn recognise(store: &Store) -> Result<Self> {
+    pub(super) fn recognise(store: &Store) -> Result<Self> {
         let (catalog, refuse) = (&store.catalog, |problem: String| Error::file(&store.path, problem));
         let (family, (network, multiple)) = match find(catalog)[..] {
             [(prefix, Some(naming))] => ("RRDBNet", rrdb::describe(catalog, prefix, naming).map_err(refuse)?),
@@ -80,6 +81,11 @@ impl UpscalerModel {
     /// How many times longer it makes each side.
     pub fn scale(&self) -> usize {
         self.half.network.factor
+    }
+
+    /// The channels that its network takes: 3 for most, 1 for grey, or 4 with alpha.
+    pub fn image_channels(&self) -> usize {
+        self.half.network.in_channels
     }
 
     /// The number of its weights.

@@ -80,6 +80,14 @@ impl Model {
 
     /// The shape of the clips that `latent` decodes to, or why this model cannot decode it.
     pub fn decoded_clip_shape(&self, latent: &VideoLatent) -> Result<[usize; 5]> {
+        let [batch, channels, _, height, width] = latent.shape();
+        if !latent.has_frame_axis && batch == self.latent_channels() && self.temporal_factor() > 1 {
+            return Err(Error::Input(format!(
+                "the latent's shape {:?} may be one clip's channels, frames, height and width, or a batch of stills; \
+                 save it with all five axes",
+                [batch, channels, height, width]
+            )));
+        }
         let shape = self.decoded_clip_shape_of(latent.shape())?;
         if latent.from_comfy && !latent.has_frame_axis && self.temporal_factor() > 1 {
             return Err(Error::Input(format!(
@@ -123,7 +131,11 @@ impl Model {
             (_, is_sampler) if is_sampler == is_scaled => &[][..],
             (SamplerRange::Normalised(scalings), _) => scalings,
             (SamplerRange::Scaled(scaling), _) => std::slice::from_ref(scaling),
-            _ => return Err(Error::UnknownScaling { path: self.path.clone(), channels }),
+            _ => {
+                let problem =
+                    "it lacks the statistics that would bring a latent to ComfyUI's range; write .safetensors";
+                return Err(Error::file(&self.path, problem));
+            }
         };
         let convert = |(index, &value): (usize, &f32)| match scalings
             .get(index / (frames * height * width) % scalings.len().max(1))

@@ -27,8 +27,8 @@ pub(crate) fn read(path: &Path, wanted: Option<usize>) -> Result<Array> {
     Ok(Array { shape, values: values.map_err(|problem| Error::file(path, problem))? })
 }
 
-/// The upright height and width, from the header.
-pub(crate) fn size(path: &Path) -> Result<[usize; 2]> {
+/// The upright height and width, and whether it has alpha, from the header.
+pub(crate) fn size(path: &Path) -> Result<([usize; 2], bool)> {
     let mut decoder = recognise(path)?.0.into_decoder().map_err(|error| Error::file(path, damaged(error)))?;
     let (width, height) = decoder.dimensions();
     let sides = match decoder.orientation() {
@@ -37,7 +37,7 @@ pub(crate) fn size(path: &Path) -> Result<[usize; 2]> {
         ) => [width, height],
         _ => [height, width],
     };
-    Ok(sides.map(|side| side as usize))
+    Ok((sides.map(|side| side as usize), decoder.color_type().has_alpha()))
 }
 
 /// A reader, and the file's length. Its first bytes, not its name, say which format it is.
@@ -50,6 +50,12 @@ fn recognise(path: &Path) -> Result<(ImageReader<BufReader<File>>, u64)> {
     }
     if reader.format() == Some(ImageFormat::Jpeg) && find_jpeg_end(BufReader::new(open(path)?.0)).is_err() {
         return Err(Error::file(path, "the JPEG is damaged or truncated: it has no end marker; copy it again"));
+    }
+    // Its orientation comes last, and the decoder does without it.
+    if let [b'R', b'I', b'F', b'F', a, b, c, d] = read_start(path, 8)?[..]
+        && length < 8 + u64::from(u32::from_le_bytes([a, b, c, d]))
+    {
+        return Err(Error::file(path, "the WebP is damaged or truncated: it is shorter than it says; copy it again"));
     }
     let mut limits = Limits::default();
     limits.max_alloc = Some(8 * MAX_PIXELS);

@@ -1,7 +1,7 @@
 //! The first line of a Y4M.
 
-use crate::FrameRate;
 use crate::formats::MAX_PIXELS;
+use crate::{FrameRate, WriteOptions};
 
 /// How the samples of colour lie along one axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,6 +25,8 @@ pub(crate) struct Header {
     pub height: usize,
     pub width: usize,
     pub rate: Option<FrameRate>,
+    /// The width of a pixel to its height.
+    pub aspect: (u32, u32),
     pub has_alpha: bool,
     /// Down and across. `None` for a grey clip.
     pub(super) chroma: Option<[Siting; 2]>,
@@ -51,10 +53,14 @@ impl Header {
         let (chroma, bits) = sampling(name).ok_or_else(|| {
             format!("the Y4M sampling {name:?} is not supported; convert it, as ffmpeg does with -pix_fmt yuv444p")
         })?;
+        let ratio = |(width, height): (&str, &str)| Some((width.parse().ok()?, height.parse().ok()?));
+        // 0:0 stands for an unknown one.
+        let aspect = field("A").and_then(|aspect| ratio(aspect.split_once(':')?)).filter(|&(a, b)| a > 0 && b > 0);
         Ok(Self {
             height: height as usize,
             width: width as usize,
             rate: field("F").and_then(|rate| rate.replace(':', "/").parse().ok()),
+            aspect: aspect.unwrap_or((1, 1)),
             has_alpha: name == "444alpha",
             chroma,
             bits,
@@ -64,15 +70,17 @@ impl Header {
     }
 
     /// The line for frames of this shape: 8 bits, with colour for every pixel, so that any size will do.
-    pub fn line([channels, height, width]: [usize; 3], rate: FrameRate) -> Result<String, String> {
+    pub fn line([channels, height, width]: [usize; 3], options: &WriteOptions) -> Result<String, String> {
         let (sampling, range) = match channels {
             1 => ("mono", "FULL"),
             3 => ("444", "LIMITED"),
             4 => ("444alpha", "LIMITED"),
             _ => return Err(format!("a Y4M cannot hold {channels} channels; write .safetensors")),
         };
-        let (frames, seconds) = rate.ratio();
-        Ok(format!("YUV4MPEG2 W{width} H{height} F{frames}:{seconds} Ip A1:1 C{sampling} XCOLORRANGE={range}\n"))
+        let ((frames, seconds), (across, down)) = (options.rate.ratio(), options.aspect);
+        Ok(format!(
+            "YUV4MPEG2 W{width} H{height} F{frames}:{seconds} Ip A{across}:{down} C{sampling} XCOLORRANGE={range}\n"
+        ))
     }
 
     pub fn has_colour(&self) -> bool {

@@ -20,6 +20,8 @@ use crate::graph::{
 const CLASSES: [&str; 3] = ["AutoencoderKLWan", "AutoencoderKLQwenImage", "AutoencoderKLQwenImage21"];
 /// The least length by which a pixel is divided.
 const LEAST_LENGTH: f32 = 1e-12;
+/// The frames for each latent one, unless a config says otherwise.
+const TIME_FACTOR: usize = 4;
 /// The channels of Wan 2.2's patches of 2x2 pixels.
 const PATCH_CHANNELS: usize = 12;
 
@@ -61,6 +63,13 @@ fn read(catalog: &Catalog, names: &Names, config: &Config) -> Result<(Network, T
     config.expect("z_dim", latent)?;
 
     let network = net.finish(x, params);
+    // No single tensor would show that a layer is missing from a resampler.
+    if has_time && network.time_factor != TIME_FACTOR && config.get::<Vec<bool>>("temperal_downsample")?.is_none() {
+        let (side, factor) = (names.side, network.time_factor);
+        return Err(format!(
+            "the {side}'s `time_conv` layers resample time by {factor}, not {TIME_FACTOR}; the weights are incomplete"
+        ));
+    }
     let network = if has_time { network } else { network.still().ok_or("its levels do not make one frame of one")? };
     let family = match (names.has_shortcuts, has_time) {
         (false, _) => "Wan 2.1 or Qwen-Image",
