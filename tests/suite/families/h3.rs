@@ -142,7 +142,9 @@ fn weights_that_do_not_fit_are_streamed_to_the_same_bits(#[values("h3-comfy", "h
         case.tensors
             .push(Stored { name: tensor.name.replace("blocks.1.", &format!("blocks.{copy}.")), ..tensor.clone() });
     }
-    let (model, limited) = (case.open().unwrap(), || support::options().memory_limit(12 * MIB));
+    // A limit counts all that the process holds of a card, so the card is this test's alone.
+    let (model, machine) = (case.open().unwrap(), support::machine(&["gfx1100"]));
+    let limited = || support::options_on(&machine, 0).memory_limit(12 * MIB);
     let latent = VideoLatent::new(case.input[..24].to_vec(), [1, 24, 1, 1, 1], LatentRange::Vae).unwrap();
     let still = |device: &Device| {
         let mut values = Vec::new();
@@ -155,6 +157,6 @@ fn weights_that_do_not_fit_are_streamed_to_the_same_bits(#[values("h3-comfy", "h
     };
     assert_says(still(&Device::open(limited()).unwrap()), "--allocator offload");
     let streaming = Device::open(limited().allocator(AllocatorKind::Offload)).unwrap();
-    assert_eq!(still(&streaming).unwrap(), still(&device()).unwrap());
+    assert_eq!(still(&streaming).unwrap(), still(&support::sim("gfx1100")).unwrap());
     assert!(streaming.memory().streamed > 2 << 20, "{:?}", streaming.memory());
 }

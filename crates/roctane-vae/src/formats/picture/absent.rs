@@ -12,7 +12,7 @@ pub(crate) fn read(path: &Path, _: Option<usize>) -> Result<Array> {
     Err(Error::file(path, ABSENT))
 }
 
-pub(crate) fn size(path: &Path) -> Result<[usize; 2]> {
+pub(crate) fn size(path: &Path) -> Result<([usize; 2], bool)> {
     Err(Error::file(path, ABSENT))
 }
 
