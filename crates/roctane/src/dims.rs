@@ -75,8 +75,16 @@ impl<const N: usize> From<[usize; N]> for Dims {
 }
 
 impl FromIterator<usize> for Dims {
+    #[inline]
     fn from_iter<I: IntoIterator<Item = usize>>(numbers: I) -> Self {
-        Self(numbers.into_iter().collect())
+        let (mut numbers, mut inline) = (numbers.into_iter(), [0; INLINE]);
+        for rank in 0..INLINE {
+            let Some(number) = numbers.next() else { return Self(Numbers::from_buf_and_len(inline, rank)) };
+            inline[rank] = number;
+        }
+        let mut all = Numbers::from_buf(inline);
+        all.extend(numbers);
+        Self(all)
     }
 }
 

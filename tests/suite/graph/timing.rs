@@ -1,6 +1,6 @@
 //! When work starts, what it holds meanwhile, and when its errors come.
 
-use roctane::lazy::{Graph, Pointwise, WeightScope};
+use roctane::lazy::{Graph, Pointwise, Value, WeightScope};
 use roctane::{
     Binary, ConvAlgorithm, ConvPolicy, DType, Device, Error, FilterOptions, Fold, MatmulPolicy, Result, Unary,
 };
@@ -22,6 +22,18 @@ fn a_loop_that_never_reads_runs_a_window_behind_and_synchronising_runs_the_rest(
     graph.synchronize()?;
     assert_eq!(launches(&machine), 1000);
     assert_eq!(graph.read(&x)?.to_vec::<i32>()?, [1000, 1001]);
+    Ok(())
+}
+
+#[test]
+fn work_starts_sooner_after_a_read_has_left_the_gpu_idle() -> Result<()> {
+    let (machine, graph) = counted();
+    let add = |x: Value, _| graph.pointwise(Pointwise::Binary(Binary::Add), &[(&x).into(), 1.into()]);
+    let x = (0..1000).try_fold(graph.hold(graph.device().tensor_from_slice(&[0i32], &[1])?)?, add)?;
+    assert_eq!(graph.read(&x)?.to_vec::<i32>()?, [1000]);
+    let _x = (0..112).try_fold(x, add)?;
+    graph.device().synchronize()?;
+    assert_eq!(launches(&machine), 1048);
     Ok(())
 }
 
@@ -52,7 +64,7 @@ fn a_chain_that_never_ran_is_dropped_with_no_recursion() -> Result<()> {
     let mut x = seeded(&graph, 1, &[1], DType::F32);
     // No thread's window ever fills.
     for _ in 0..300 {
-        let record = || (0..120).try_fold(x, |x, _| unary(&graph, Unary::Neg, &x));
+        let record = || (0..100).try_fold(x, |x, _| unary(&graph, Unary::Neg, &x));
         x = std::thread::scope(|scope| scope.spawn(record).join().unwrap())?;
     }
     std::thread::Builder::new().stack_size(128 * KIB).spawn(|| drop(x)).unwrap().join().unwrap();

@@ -128,3 +128,12 @@ fn a_rotated_key_is_written_straight_into_its_cache(#[values(Pairing::Halves, Pa
     });
     assert_eq!(total(&launched), 2, "{launched:?}");
 }
+
+#[test]
+fn so_is_the_product_that_makes_a_value() {
+    let launched = kernels(DType::F32, [&[1, 2, 5, 8], &[1, 4], &[4, 16]], |graph, [cache, x, weight]| {
+        let heads = graph.reshape(&graph.matmul(x, weight)?, &[1, 1, 2, 8])?.permute(&[0, 2, 1, 3])?;
+        graph.join(&[cache, &heads], 2)
+    });
+    assert_eq!(total(&launched), 2, "{launched:?}");
+}

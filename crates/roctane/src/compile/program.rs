@@ -8,7 +8,7 @@ use roctane_kernels::Source;
 use sha2::{Digest, Sha256};
 
 /// A kernel source with the `-D` values that specialise it. It is the unit of compilation and of caching.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Program {
     pub source: &'static Source,
     pub defines: Vec<(&'static str, i64)>,
@@ -33,9 +33,12 @@ impl PartialEq for Written {
 
 impl Eq for Written {}
 
-/// The program's defines hold a digest of the text.
-impl Hash for Written {
-    fn hash<H: Hasher>(&self, _: &mut H) {}
+/// It is looked up at every launch. A source's defines mostly have the same names, and hold a digest of any expression.
+impl Hash for Program {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.source.hash(state);
+        self.defines.iter().for_each(|(_, value)| value.hash(state));
+    }
 }
 
 impl Program {

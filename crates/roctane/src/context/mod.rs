@@ -6,6 +6,7 @@ mod options;
 mod selector;
 mod variables;
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -41,6 +42,8 @@ pub(crate) struct Context {
     pub group_timeout: Duration,
     pub kernels: Kernels,
     pub index_faults: IndexFaults,
+    /// How often the host has waited for the compute stream, which leaves the GPU idle.
+    pub waits: AtomicU64,
     pub matrix_checks: MatrixChecks,
     pub convolutions: Convolutions,
     pub products: Products,
@@ -79,6 +82,7 @@ impl Context {
             group_timeout: options.group_timeout.unwrap_or(GROUP_TIMEOUT),
             kernels,
             index_faults: IndexFaults::default(),
+            waits: 0.into(),
             matrix_checks: MatrixChecks::default(),
             offload: memory.offloads().then(|| Offload::new(memory.ceiling(), options.pinned_weights)),
             memory: Mutex::new(memory),

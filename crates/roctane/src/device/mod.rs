@@ -175,6 +175,7 @@ impl Device {
         let mark = lock(&self.context.memory).mark();
         let timed = self.context.offload.as_ref().map(|offload| (offload, offload.waits_begun()));
         wait()?;
+        self.context.waits.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         lock(&self.context.memory).settle(mark);
         timed.into_iter().for_each(|(offload, count)| offload.count_waits(count));
         Ok(())

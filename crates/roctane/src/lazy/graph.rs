@@ -3,6 +3,9 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::{SmallVec, smallvec};
 
 use super::group::{self, Demand, Work};
 use super::kept::Keeping;
@@ -126,9 +129,19 @@ impl Graph {
         waits &= !matches!(&op, Op::Conv(conv) if !conv.is_builtin);
         waits |= matches!(op, Op::Empty | Op::Collective(_));
 
-        let op = Arc::new(op);
+        // Most results lie as one of their inputs does, and share its form.
+        let mut shared = None;
+        op.for_each_input(|input| {
+            let known = &input.node.form;
+            if shared.is_none()
+                && (known.dtype, &known.shape, &known.strides) == (form.dtype, &form.shape, &form.strides)
+            {
+                shared = Some(Arc::clone(known));
+            }
+        });
+        let (op, form) = (Arc::new(op), shared.unwrap_or_else(|| form.into()));
         let node = Node::new(form, Contents::Waiting(Arc::clone(&op)), is_weight, is_oversized);
-        node.follows_blocks.store(super::small::follows_blocks(&op), std::sync::atomic::Ordering::Relaxed);
+        node.follows_blocks.store(super::small::follows_blocks(&op), Relaxed);
         op.for_each_input(|input| waits &= !input.node.add_reader(&node));
         if let Op::Fill(number) = *op {
             node.state().constant = Some(number).filter(|_| self.fuses);
@@ -137,7 +150,7 @@ impl Graph {
         let value = Value::new(View::whole(&node));
         if !waits {
             self.evaluate(&node)?;
-        } else if let Some((held, last_old)) = self.windows.push(&node)
+        } else if let Some((held, last_old)) = self.windows.push(&node, self.working.context.waits.load(Relaxed))
             && let Err(failure) = self.run(held, Demand::Aged, last_old)
             && failure.stranded.contains(&node.id)
         {
@@ -222,7 +235,7 @@ fn may_never_be_stored(op: &Op) -> bool {
 
 /// Shelves the steps that a pattern has passed over. They end at its operands, which it reads.
 pub(super) fn shelve_unread(node: &Arc<Node>) {
-    let mut passed = vec![Arc::clone(node)];
+    let mut passed: SmallVec<[_; 8]> = smallvec![Arc::clone(node)];
     while let Some(node) = passed.pop() {
         if node.is_due()
             && !node.has_due_reader()

@@ -79,9 +79,9 @@ impl State {
 }
 
 impl Node {
-    pub fn new(form: Tensor, contents: Contents, is_weight: bool, is_oversized: bool) -> Arc<Self> {
+    pub fn new(form: impl Into<Arc<Tensor>>, contents: Contents, is_weight: bool, is_oversized: bool) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(1);
-        let (form, is_waiting) = (Arc::new(form), matches!(contents, Contents::Waiting(_)));
+        let (form, is_waiting) = (form.into(), matches!(contents, Contents::Waiting(_)));
         let whole =
             if form.is_contiguous() { Arc::clone(&form) } else { row_major(&form, &form.shape, form.dtype).into() };
         Arc::new(Self {
@@ -166,7 +166,7 @@ impl Node {
     }
 
     /// The live nodes that have read it or wait to, of those whose ids pass `wanted`.
-    pub fn readers(&self, wanted: impl Fn(u64) -> bool) -> Vec<Arc<Self>> {
+    pub fn readers(&self, wanted: impl Fn(u64) -> bool) -> SmallVec<[Arc<Self>; 4]> {
         self.state().readers.iter().filter(|(id, _)| wanted(*id)).filter_map(|(_, reader)| reader.upgrade()).collect()
     }
 

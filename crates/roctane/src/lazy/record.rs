@@ -142,7 +142,9 @@ impl Graph {
             Input::Value(value) => self.input(value).map(Arg::View),
             Input::Scalar(number) => Ok(Arg::Scalar(number)),
         };
-        self.step(op, inputs.iter().map(arg).collect::<Result<_>>()?)
+        let mut args = Vec::with_capacity(inputs.len());
+        inputs.iter().try_for_each(|input| arg(input).map(|arg| args.push(arg)))?;
+        self.step(op, args)
     }
 
     pub(super) fn step(&self, op: Pointwise, mut args: Vec<Arg>) -> Result<Value> {
@@ -241,7 +243,14 @@ impl Graph {
         }
         view_byte_len(&shape, dtype)?;
         parts.retain(|part| part.shape()[axis] > 0);
-        let form = self.plain_form(&shape, dtype, &parts);
+        let mut form = self.plain_form(&shape, dtype, &parts);
+        // With a cache's entries outermost, a new one is consecutive memory, which a product can write.
+        if let [earlier, entry] = &parts[..]
+            && (earlier.is_node() && entry.shape()[axis] == 1)
+            && (form.is_contiguous() && form.strides[axis] > 1 && axis == 2 && shape.len() == 4)
+        {
+            form = in_order(form, &[2, 0, 1, 3]);
+        }
         self.record(Op::Join(axis, parts), form)
     }
 

@@ -14,7 +14,8 @@ struct Segment {
 #[derive(Debug, Default)]
 pub(super) struct Blocks {
     segments: BTreeMap<u64, Segment>,
-    by_address: BTreeMap<u64, usize>,
+    /// Each one's length by its end, which stays when a block is cut from its front or given back there.
+    by_end: BTreeMap<u64, usize>,
     by_size: BTreeSet<(usize, u64)>,
 }
 
@@ -33,8 +34,12 @@ impl Blocks {
         let &(len, start) = fitting.find(|&&(len, start)| {
             len <= longest || self.whole(start, len).is_none_or(|segment| segment.first_block <= longest)
         })?;
-        self.remove(start, len);
-        self.insert(start + bytes as u64, len - bytes);
+        if len == bytes {
+            self.remove(start, len);
+        } else {
+            self.by_size.remove(&(len, start));
+            self.insert(start + bytes as u64, len - bytes);
+        }
         Some(start)
     }
 
@@ -44,15 +49,15 @@ impl Blocks {
             self.segments.range(..=start).next_back().map(|(&first, segment)| first..first + segment.len as u64);
         let Some(segment) = segment.filter(|segment| segment.contains(&start)) else { return false };
         let end = start + len as u64;
-        if let Some(&after) = self.by_address.get(&end).filter(|_| end < segment.end) {
-            self.remove(end, after);
+        if let Some((&last, &after)) = self.by_end.range(end..=segment.end).next()
+            && last - after as u64 == end
+        {
+            self.by_size.remove(&(after, end));
             len += after;
         }
-        if let Some((&first, &before)) = self.by_address.range(segment.start..start).next_back()
-            && first + before as u64 == start
-        {
-            self.remove(first, before);
-            (start, len) = (first, len + before);
+        if let Some(before) = (start > segment.start).then(|| self.by_end.remove(&start)).flatten() {
+            (start, len) = (start - before as u64, len + before);
+            self.by_size.remove(&(before, start));
         }
         self.insert(start, len);
         true
@@ -76,7 +81,8 @@ impl Blocks {
     }
 
     pub fn empty_bytes(&self) -> usize {
-        let is_empty = |&(start, segment): &(&u64, &Segment)| self.by_address.get(start) == Some(&segment.len);
+        let is_empty =
+            |&(start, segment): &(&u64, &Segment)| self.by_end.get(&(start + segment.len as u64)) == Some(&segment.len);
         self.segments.iter().filter(is_empty).map(|(_, segment)| segment.len).sum()
     }
 
@@ -91,13 +97,13 @@ impl Blocks {
 
     fn insert(&mut self, start: u64, len: usize) {
         if len > 0 {
-            self.by_address.insert(start, len);
+            self.by_end.insert(start + len as u64, len);
             self.by_size.insert((len, start));
         }
     }
 
     fn remove(&mut self, start: u64, len: usize) {
-        self.by_address.remove(&start);
+        self.by_end.remove(&(start + len as u64));
         self.by_size.remove(&(len, start));
     }
 }

@@ -39,7 +39,7 @@ impl Tensor {
         if view_byte_len(shape, self.dtype)? != self.len() * self.dtype.size() {
             return Err(refuse("the number of elements differs"));
         }
-        let strides = if self.is_empty() { Some(contiguous_strides(shape)) } else { self.restride(shape) };
+        let strides = if self.is_contiguous() { Some(contiguous_strides(shape)) } else { self.restride(shape) };
         Ok(self.view(shape.into(), strides.ok_or_else(|| refuse("its layout needs a contiguous copy first"))?))
     }
 
@@ -222,8 +222,12 @@ impl Tensor {
 
 /// The shape that all of `shapes` broadcast to.
 pub(crate) fn broadcast_shape<'a>(op: &'static str, shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Dims> {
-    let mut all = Dims::default();
+    let mut shapes = shapes.into_iter();
+    let mut all = shapes.next().map_or_else(Dims::default, Dims::from);
     for shape in shapes {
+        if all == *shape {
+            continue;
+        }
         let clashes = all.iter().rev().zip(shape.iter().rev()).any(|(&a, &b)| a != b && a != 1 && b != 1);
         if clashes {
             return Err(Error::invalid(op, format!("{all:?} and {shape:?} do not broadcast together")));

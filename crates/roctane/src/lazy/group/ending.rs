@@ -1,7 +1,5 @@
 //! The steps that a product applies before it stores: a bias, an activation, a gate and a residual, in that order.
 
-use std::collections::BTreeMap;
-
 use super::Demand;
 use super::survey::Survey;
 use crate::lazy::Pointwise;
@@ -23,9 +21,8 @@ const BIAS: usize = 0;
 const GATE: usize = 1;
 const RESIDUAL: usize = 2;
 
-/// Claims every product and its ending. The result has them by the entry of their last step, with their other entries.
-pub(super) fn claim(survey: &mut Survey) -> BTreeMap<usize, (Ended, Vec<usize>)> {
-    let mut products = BTreeMap::new();
+/// Claims every product and its ending, and gives them to the entry of their last step.
+pub(super) fn claim(survey: &mut Survey) {
     for index in 0..survey.entries.len() {
         let Op::Product(product) = &*survey.entries[index].op else { continue };
         let mut ended = Ended { product: product.clone(), activation: None, terms: [None, None, None] };
@@ -42,9 +39,8 @@ pub(super) fn claim(survey: &mut Survey) -> BTreeMap<usize, (Ended, Vec<usize>)>
             }
             members.push(std::mem::replace(&mut last, reader));
         }
-        products.insert(last, (ended, members));
+        survey.entries[last].product = Some((ended.into(), members));
     }
-    products
 }
 
 /// The ending of the product `first`, which now reaches to `last`, with the step `next` too.

@@ -73,17 +73,17 @@ impl Work {
 /// The groups that compute `nodes`, in the order in which their roots were recorded.
 pub(super) fn plan(nodes: Vec<Arc<Node>>, demand: Demand) -> Vec<Group> {
     let mut survey = Survey::new(nodes, demand);
-    let mut products = ending::claim(&mut survey);
-    let mut groups = Vec::new();
+    ending::claim(&mut survey);
+    let mut groups = Vec::with_capacity(survey.entries.len());
     for index in 0..survey.entries.len() {
-        let entry = &survey.entries[index];
-        let product = products.remove(&index);
+        let entry = &mut survey.entries[index];
+        let product = entry.product.take();
         if product.is_none() && entry.is_claimed {
             continue;
         }
         let (root, op) = (Arc::clone(&entry.node), Arc::clone(&entry.op));
         let (name, (work, members)) = match product {
-            Some((ended, members)) => ("matmul", (Work::Product(ended.into()), members)),
+            Some((ended, members)) => ("matmul", (Work::Product(ended), members)),
             None if pointwise::may_gather(&survey, &op) => (op.name(), pointwise::gather(&mut survey, index)),
             None => (op.name(), (Work::Alone(op), Vec::new())),
         };

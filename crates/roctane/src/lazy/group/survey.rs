@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Demand, Place};
+use super::{Demand, Ended, Place};
 use crate::lazy::node::Node;
 use crate::lazy::op::Op;
 
@@ -23,6 +23,8 @@ pub(super) struct Entry {
     /// Why a later group refused it.
     pub refusal: Option<&'static str>,
     pub place: Option<Arc<Place>>,
+    /// The product that it ends, with the other entries of that.
+    pub product: Option<(Box<Ended>, Vec<usize>)>,
 }
 
 pub(super) struct Survey {
@@ -62,20 +64,33 @@ impl Survey {
         let mut unseen: BinaryHeap<_> = nodes.into_iter().map(|node| Edge { node, reader: None }).collect();
         let mut entries: Vec<Entry> = Vec::with_capacity(unseen.len());
         while let Some(Edge { node, reader }) = unseen.pop() {
-            let (mut readers, mut is_asked) = (SmallVec::from_iter(reader), reader.is_none());
+            let (mut readers, mut is_asked) = (SmallVec::new(), false);
+            let mut note =
+                |reader: Option<usize>| reader.map_or_else(|| is_asked = true, |reader| readers.push(reader));
+            note(reader);
             while let Some(again) = unseen.peek_mut().filter(|edge| edge.node.id == node.id).map(PeekMut::pop) {
-                readers.extend(again.reader);
-                is_asked |= again.reader.is_none();
+                note(again.reader);
             }
             let Some(op) = node.op() else { continue };
             let reader = Some(entries.len());
             op.for_each_input(|input| {
-                unseen.extend(input.node.is_waiting().then(|| Edge { node: Arc::clone(&input.node), reader }));
+                if input.node.is_waiting() {
+                    unseen.push(Edge { node: Arc::clone(&input.node), reader });
+                }
             });
             readers.sort_unstable();
             readers.dedup();
             let is_read = is_asked && demand == Demand::Read;
-            entries.push(Entry { node, op, readers, is_read, is_claimed: false, refusal: None, place: None });
+            entries.push(Entry {
+                node,
+                op,
+                readers,
+                is_read,
+                is_claimed: false,
+                refusal: None,
+                place: None,
+                product: None,
+            });
         }
         Self { entries, demand }
     }

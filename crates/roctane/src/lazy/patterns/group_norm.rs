@@ -17,9 +17,8 @@ pub(super) fn per_channel(view: &View) -> Option<View> {
 /// `scaled + bias`, where `scaled = normed * weight`.
 pub(super) fn find(graph: &Graph, scaled: &View, bias: &View) -> Match {
     let &[batch, channels, ref middle @ .., width] = scaled.shape() else { return None };
-    let bias = per_channel(bias)?;
     let [normed, weight] = binary(scaled, Binary::Mul)?;
-    let weight = per_channel(&weight)?;
+    let (weight, bias) = (per_channel(&weight)?, per_channel(bias)?);
     let Op::Rows(Rows { norm, rows, affine: [None, None], .. }) = &*normed.node.op()? else { return None };
     let &[images, groups, _] = rows.shape() else { return None };
     let is_plain = norm.kind == RowKind::LayerNorm && norm.dtype == rows.dtype() && FLOATS.contains(&norm.dtype);
