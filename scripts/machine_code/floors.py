@@ -61,8 +61,8 @@ def heads(width: int, percents: tuple[int, int, int, int]) -> Floor:
 FLOORS = [
     convolution(BF16, 128, (91, 83, 100, 58), (0, 0, 0)),
     convolution(BF16, 512, (93, 88, 100, 62), (0, 0, 0)),
-    convolution(F16, 128, (91, 86, 100, 59), (0, 0, 0)),
-    convolution(F16, 512, (94, 91, 100, 62), (0, 0, 0)),
+    convolution(F16, 128, (92, 86, 100, 62), (0, 0, 0)),
+    convolution(F16, 512, (95, 91, 100, 66), (0, 0, 0)),
     Floor(
         "bf16 gemm",
         "gemm",
