@@ -56,10 +56,11 @@ impl Tensor {
     }
 
     /// Whether the elements lie in row-major order with no gaps.
+    #[inline]
     pub fn is_contiguous(&self) -> bool {
         let mut axes = self.shape.iter().zip(&self.strides).rev();
-        self.is_empty()
-            || axes.try_fold(1, |step, (&n, &stride)| (n == 1 || stride == step).then_some(step * n)).is_some()
+        axes.try_fold(1, |step, (&n, &stride)| (n == 1 || stride == step).then_some(step * n)).is_some()
+            || self.is_empty()
     }
 
     /// Whether another tensor or view holds this one's memory, and so would see a write to it.
@@ -80,9 +81,12 @@ impl fmt::Debug for Tensor {
 }
 
 /// The bytes of a dense tensor. A shape that passes has strides that cannot overflow, even if it is empty.
+#[inline]
 pub(crate) fn byte_len(shape: &[usize], dtype: DType) -> Result<usize> {
-    match shape.iter().try_fold(dtype.size(), |bytes, &extent| bytes.checked_mul(extent.max(1))) {
-        Some(bytes) if isize::try_from(bytes).is_ok() => Ok(if shape.contains(&0) { 0 } else { bytes }),
+    let mut is_empty = false;
+    let mut extents = shape.iter().inspect(|&&extent| is_empty |= extent == 0);
+    match extents.try_fold(dtype.size(), |bytes, &extent| bytes.checked_mul(extent.max(1))) {
+        Some(bytes) if isize::try_from(bytes).is_ok() => Ok(if is_empty { 0 } else { bytes }),
         _ => Err(Error::invalid("shape", format!("{shape:?} of {dtype} is too large to address"))),
     }
 }
@@ -90,12 +94,14 @@ pub(crate) fn byte_len(shape: &[usize], dtype: DType) -> Result<usize> {
 /// [`byte_len`], for a shape that no allocation bounds.
 pub(crate) fn view_byte_len(shape: &[usize], dtype: DType) -> Result<usize> {
     let bytes = byte_len(shape, dtype)?;
-    if shape.iter().map(|&extent| extent.max(1)).product::<usize>() > MOST_ELEMENTS {
+    let is_small = (1..=MOST_ELEMENTS).contains(&bytes);
+    if !is_small && shape.iter().map(|&extent| extent.max(1)).product::<usize>() > MOST_ELEMENTS {
         return Err(Error::invalid("shape", format!("{shape:?} passes the limit of {MOST_ELEMENTS} elements")));
     }
     Ok(bytes)
 }
 
+#[inline]
 pub(crate) fn contiguous_strides(shape: &[usize]) -> Dims {
     let mut strides = Dims::filled(1, shape.len());
     for axis in (1..shape.len()).rev() {
