@@ -135,6 +135,15 @@ def flux() -> Any:
     return diffusers.FluxPipeline(scheduler, vae("flux"), clip(6), clip_tokenizer(), t5, tokenizer, seeded(model, 8))
 
 
+def schnell() -> Any:
+    """The same weights, with no guidance and an even schedule."""
+    pipeline = flux()
+    unguided = diffusers.FluxTransformer2DModel.from_config(pipeline.transformer.config, guidance_embeds=False)
+    unguided.load_state_dict(pipeline.transformer.state_dict(), strict=False)
+    pipeline.transformer, pipeline.scheduler = unguided.eval(), diffusers.FlowMatchEulerDiscreteScheduler(shift=1.0)
+    return pipeline
+
+
 def save_pipeline(pipeline: Any, name: str) -> None:
     """Each family has its weights in another of the ways in which they are published."""
     options = {"sd15": {}, "sdxl": {"variant": "fp16"}, "flux": {"max_shard_size": "120KB"}}[name]
@@ -199,6 +208,8 @@ def main() -> None:
         pipeline.load_lora_weights(tensors, adapter_name="seeded")
         pipeline.set_adapters("seeded", 0.75)
         pictures[f"{name}-lora"] = pipeline(PROMPT, **request).images
+        if name == "flux":
+            pictures["schnell"] = schnell()(PROMPT, **request | {"num_inference_steps": 4}).images
     save_file(
         {key: (2 * picture - 1).contiguous() for key, picture in pictures.items()}, FOLDER / "pictures.safetensors"
     )

@@ -128,6 +128,15 @@ fn flux_draws_what_diffusers_does() {
 }
 
 #[test]
+fn so_does_schnell_with_no_guidance_and_an_even_schedule() {
+    let studio = Studio::new("flux");
+    studio.set("transformer/config.json", "guidance_embeds", json!(false));
+    studio.set("scheduler/scheduler_config.json", "use_dynamic_shifting", json!(false));
+    studio.set("scheduler/scheduler_config.json", "shift", json!(1.0));
+    studio.assert_draws("schnell", EXACT, &[PROMPT, "--steps", "4"]);
+}
+
+#[test]
 fn a_seed_repeats_its_picture_and_each_prompt_takes_the_next() {
     let studio = Studio::new("sd15");
     studio.run(&["fog", "fog", "--seed", "7", "--steps", "1", "-o", "two.png"]).unwrap();
