@@ -119,9 +119,17 @@ def survey(root: Path) -> list[Crate]:
     return crates
 
 
+def read_manifest(root: Path) -> dict[str, Any]:
+    """It is empty if Python cannot read it. Cargo takes a newer TOML, and is then its only judge."""
+    try:
+        return tomllib.loads((root / "Cargo.toml").read_text(encoding="utf-8-sig"))
+    except tomllib.TOMLDecodeError:
+        return {}
+
+
 def check_manifest(root: Path) -> None:
     """Refuses what would keep the facades' patches from applying."""
-    manifest = tomllib.loads((root / "Cargo.toml").read_text(encoding="utf-8-sig"))
+    manifest = read_manifest(root)
     for table in manifest.get("patch", {}).values():
         for key, entry in table.items():
             if (name := entry.get("package", key) if isinstance(entry, dict) else key) in MARKS:
@@ -137,12 +145,11 @@ def install(root: Path, crates: list[Crate], git: str | None) -> None:
         folder = root / FOLDER / crate.label
         folder.mkdir(exist_ok=True)
         (folder / "Cargo.toml").write_text(crate.facade(git, folder), encoding="utf-8")
+    was_readable = bool(read_manifest(root))
     with (root / "Cargo.toml").open("a", encoding="utf-8") as manifest:
         manifest.write(f"\n{HEADING}\n" + "\n".join(crate.patch(number) for number, crate in enumerate(crates, 1)))
-    try:
-        tomllib.loads((root / "Cargo.toml").read_text(encoding="utf-8-sig"))
-    except tomllib.TOMLDecodeError as error:
-        raise Refusal(f"patches cannot be added ({error}); write the app's own as `[patch.crates-io]`") from error
+    if was_readable and not read_manifest(root):
+        raise Refusal("no patch can be added to an inline table; write the app's own as `[patch.crates-io]`")
     cargo(root, "update", *(crate.package["id"] for crate in crates))
     # Cargo only warns of a patch that it did not use.
     if left := survey(root):
