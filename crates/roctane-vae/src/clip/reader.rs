@@ -77,9 +77,7 @@ impl ClipReader {
         for frame in &frames[1..] {
             let ([height, width], has_alpha) = picture::size(frame)?;
             // Optimisers save an opaque frame with no alpha.
-            if has_alpha && wanted.is_none() {
-                first[0] = 4;
-            }
+            first[0] = first[0].max(formats::channels_to_read(wanted, false, has_alpha));
             if [height, width] != first[1..] {
                 let (other, size) = (frames[0].display(), format!("{}x{}", first[2], first[1]));
                 return Err(Error::file(frame, format!("this frame is {width}x{height}, but {other} is {size}")));

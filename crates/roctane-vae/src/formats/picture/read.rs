@@ -52,7 +52,8 @@ fn recognise(path: &Path) -> Result<(ImageReader<BufReader<File>>, u64)> {
         return Err(Error::file(path, "the JPEG is damaged or truncated: it has no end marker; copy it again"));
     }
     // Its orientation comes last, and the decoder does without it.
-    if let [b'R', b'I', b'F', b'F', a, b, c, d] = read_start(path, 8)?[..]
+    if reader.format() == Some(ImageFormat::WebP)
+        && let [b'R', b'I', b'F', b'F', a, b, c, d] = read_start(path, 8)?[..]
         && length < 8 + u64::from(u32::from_le_bytes([a, b, c, d]))
     {
         return Err(Error::file(path, "the WebP is damaged or truncated: it is shorter than it says; copy it again"));

@@ -65,8 +65,10 @@ impl Survey {
         let mut entries: Vec<Entry> = Vec::with_capacity(unseen.len());
         while let Some(Edge { node, reader }) = unseen.pop() {
             let (mut readers, mut is_asked) = (SmallVec::new(), false);
-            let mut note =
-                |reader: Option<usize>| reader.map_or_else(|| is_asked = true, |reader| readers.push(reader));
+            let mut note = |reader: Option<usize>| match reader {
+                Some(reader) => readers.push(reader),
+                None => is_asked = true,
+            };
             note(reader);
             while let Some(again) = unseen.peek_mut().filter(|edge| edge.node.id == node.id).map(PeekMut::pop) {
                 note(again.reader);

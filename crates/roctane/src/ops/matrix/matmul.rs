@@ -118,10 +118,8 @@ impl Device {
     /// The tensor broadcast to a batch of matrices, with one axis for the batch.
     fn stacked(&self, tensor: &Tensor, batch: &[usize], [rows, columns]: [usize; 2]) -> Result<Tensor> {
         let shape: Dims = batch.iter().copied().chain([rows, columns]).collect();
-        if tensor.shape == shape {
-            return self.reshaped(tensor, &[batch.iter().product(), rows, columns]);
-        }
-        self.reshaped(&tensor.broadcast_to(&shape)?, &[batch.iter().product(), rows, columns])
+        let whole = if tensor.shape == shape { tensor } else { &tensor.broadcast_to(&shape)? };
+        self.reshaped(whole, &[batch.iter().product(), rows, columns])
     }
 
     /// Makes a result of `shape` by `multiply`, which gets the left operand, the output and the ending with one batch
