@@ -49,6 +49,7 @@ mod dims;
 mod driver;
 mod dtype;
 mod error;
+mod exit;
 mod files;
 mod group;
 #[doc(hidden)]

@@ -5,6 +5,7 @@ mod loras;
 mod patterns;
 mod programs;
 mod random;
+mod relay;
 mod small;
 mod timing;
 mod tokens;

@@ -48,7 +48,7 @@ impl Builder {
             let _span = tracing::info_span!("compile_kernel", %program).entered();
             let start = Instant::now();
             let code = self.compiler.compile(&unit)?;
-            super::exit::after_compilation();
+            crate::exit::after_compilation();
             self.compilations.fetch_add(1, Relaxed);
             let (seconds, expression) = (start.elapsed().as_secs_f64(), program.header().map(|[_, text]| text));
             tracing::debug!(%program, arch = self.arch, seconds, expression, "compiled");

@@ -7,10 +7,10 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
+use super::Program;
 use super::builder::Builder;
-use super::{Program, exit};
-use crate::Result;
 use crate::sync::lock;
+use crate::{Result, exit};
 
 /// The most generated programs of one device.
 const MOST_PROGRAMS: usize = 256;

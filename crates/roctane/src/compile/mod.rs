@@ -3,7 +3,6 @@
 
 mod builder;
 mod cache;
-mod exit;
 mod generated;
 mod kernels;
 mod offline;

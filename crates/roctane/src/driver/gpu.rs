@@ -1,8 +1,11 @@
-//! The layer over [`Driver`] that every vendor shares: binding, errors, the lost state and ownership of handles.
+//! The layer over [`Driver`] that every vendor shares: a device's streams, and what is queued on them.
 
+use std::ops::Deref;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
+use super::card::Card;
+use super::relay::Relay;
 use super::stopwatch::Stopwatch;
 use super::{Compiler, Driver, Failure, Handle, Launch, Peer, Status};
 use crate::sync::lock;
@@ -23,12 +26,10 @@ impl Queue {
     pub const TRANSFERS: &[Self] = &[Self::TransferA, Self::TransferB];
 }
 
-/// A device with its streams. Every call binds the device and puts the caller's back.
+/// A device with its streams.
 pub(crate) struct Gpu {
-    driver: Box<dyn Driver>,
-    label: String,
-    /// The first fault. Whether a device works after one is unknown, so it is never asked again.
-    lost: OnceLock<String>,
+    card: Arc<Card>,
+    relay: Relay,
     /// By [`Queue`], or one that serves them all.
     streams: Vec<Handle>,
     /// Carries order from one stream to another.
@@ -36,10 +37,18 @@ pub(crate) struct Gpu {
     pub(super) stopwatch: Stopwatch,
 }
 
+impl Deref for Gpu {
+    type Target = Card;
+
+    fn deref(&self) -> &Card {
+        &self.card
+    }
+}
+
 impl Gpu {
     pub fn new(driver: Box<dyn Driver>, label: String, one_stream: bool) -> Result<Arc<Self>> {
-        let (lost, baton, stopwatch) = Default::default();
-        let mut gpu = Self { driver, label, lost, streams: Vec::new(), baton, stopwatch };
+        let (card, (baton, stopwatch)) = (Arc::new(Card::new(driver, label)), Default::default());
+        let mut gpu = Self { relay: Relay::new(&card), card, streams: Vec::new(), baton, stopwatch };
         for _ in 0..if one_stream { 1 } else { Queue::ALL.len() } {
             // SAFETY: `call` binds the device.
             let stream = gpu.call(|driver| unsafe { driver.create_stream() })?;
@@ -57,66 +66,25 @@ impl Gpu {
         self.driver.peer()
     }
 
-    /// Fails if the device is lost. Calls that may not reach the driver start with it.
-    pub fn check(&self) -> Result<()> {
-        self.lost.get().map_or(Ok(()), |cause| Err(self.lose(cause)))
+    /// Makes many calls from this thread, with the GPU current throughout. If they are `relayed`, another thread may make
+    /// their launches, and any later use of the compute stream may then report the failure of one.
+    pub fn batch<T>(&self, relayed: bool, calls: impl FnOnce() -> T) -> T {
+        let _batch = relayed.then(|| self.relay.batch());
+        self.while_current(calls)
     }
 
-    /// Gives the device up, and returns the error that every later call gets.
-    pub fn lose(&self, cause: impl ToString) -> Error {
-        Error::DeviceLost { device: self.label.clone(), cause: self.lost.get_or_init(|| cause.to_string()).clone() }
-    }
-
-    fn bound<T>(&self, work: impl FnOnce(&dyn Driver) -> Status<T>) -> Status<T> {
-        let previous = self.driver.bind()?;
-        let result = work(&*self.driver);
-        self.put_back(previous);
-        result
-    }
-
-    /// Keeps this GPU current through many calls, so that each need not switch to it and back. If it cannot be made
-    /// current, those calls say so.
-    pub fn while_current<T>(&self, calls: impl FnOnce() -> T) -> T {
-        let previous = self.driver.bind().ok().flatten();
-        let result = calls();
-        self.put_back(previous);
-        result
-    }
-
-    fn put_back(&self, previous: Option<Handle>) {
-        if let Some(previous) = previous {
-            // Reporting this as the call's failure would leak what the call made.
-            // SAFETY: the handle was current on this thread a moment ago.
-            let restore = || unsafe { self.driver.restore(previous) };
-            if let Err(failure) = restore().or_else(|_| restore()) {
-                tracing::warn!(device = self.label, %failure, "the thread's current device could not be put back");
-            }
+    /// A stream, once the driver has all that was queued on it.
+    fn stream(&self, queue: Queue) -> Result<Handle> {
+        match self.streams.get(queue as usize) {
+            Some(&stream) if queue != Queue::Compute => Ok(stream),
+            _ => self.relay.catch_up().map(|()| self.streams[0]),
         }
     }
 
-    pub(super) fn call<T>(&self, work: impl FnOnce(&dyn Driver) -> Status<T>) -> Result<T> {
-        self.check()?;
-        self.bound(work)
-            .map_err(|failure| if failure.is_fault() { self.lose(failure) } else { failure.on(&self.label) })
-    }
-
-    /// Runs a step of giving something back, even to a lost device, and says whether it worked.
-    ///
-    /// Nobody can hear of a failure, so it is logged. Only the binding is tried again: a release that fails may have
-    /// released all the same.
-    pub(super) fn dispose(&self, work: impl Fn(&dyn Driver) -> Status) -> bool {
-        let attempt = || self.bound(|driver| Ok(work(driver)));
-        let Err(failure) = attempt().or_else(|_| attempt()).flatten() else { return true };
-        if failure.is_fault() {
-            self.lose(&failure);
-        } else if self.lost.get().is_none() {
-            tracing::warn!(device = self.label, %failure, "the driver failed while a resource was given back");
-        }
-        false
-    }
-
-    pub(super) fn stream(&self, queue: Queue) -> Handle {
-        *self.streams.get(queue as usize).unwrap_or(&self.streams[0])
+    /// A call that queues work on a stream, or waits for it.
+    pub(super) fn call_on<T>(&self, queue: Queue, work: impl FnOnce(&dyn Driver, Handle) -> Status<T>) -> Result<T> {
+        let stream = self.stream(queue)?;
+        self.call(|driver| work(driver, stream))
     }
 
     pub fn decision(&self) -> Decision {
@@ -155,6 +123,10 @@ impl Gpu {
 
     /// Waits for every stream, as far as the device allows.
     pub fn drain(&self) {
+        // Something is about to be given back, which a launch that is left for later may use.
+        if let Err(error) = self.relay.catch_up().or_else(|_| self.relay.catch_up()) {
+            self.lose(error);
+        }
         for &stream in &self.streams {
             // SAFETY: the stream is ours.
             let wait = || self.dispose(|driver| unsafe { driver.wait_for_stream(stream) });
@@ -164,12 +136,13 @@ impl Gpu {
 
     pub fn wait(&self, queue: Queue) -> Result<()> {
         // SAFETY: the stream is ours.
-        self.call(|driver| unsafe { driver.wait_for_stream(self.stream(queue)) })
+        self.call_on(queue, |driver, stream| unsafe { driver.wait_for_stream(stream) })
     }
 
     /// Makes what is queued on `then` from now on wait for what is on `first` now. The host does not wait.
     pub fn order(&self, first: Queue, then: Queue) -> Result<()> {
-        if self.stream(first) == self.stream(then) {
+        let (first, then) = (self.stream(first)?, self.stream(then)?);
+        if first == then {
             return self.check();
         }
         let mut baton = lock(&self.baton);
@@ -179,8 +152,8 @@ impl Gpu {
                 Some(event) => event,
                 None => *baton.insert(driver.create_event()?),
             };
-            driver.record_event(event, self.stream(first))?;
-            driver.queue_wait(self.stream(then), event)
+            driver.record_event(event, first)?;
+            driver.queue_wait(then, event)
         })
     }
 
@@ -188,14 +161,16 @@ impl Gpu {
     /// Both ranges are in bounds, and stay allocated and unchanged by others until the copy has run.
     pub unsafe fn copy_to_device(&self, to: u64, from: &Pinned, at: usize, bytes: usize, queue: Queue) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call(|driver| unsafe { driver.copy_to_device(to, from.start.as_ptr().add(at), bytes, self.stream(queue)) })
+        self.call_on(queue, |driver, stream| unsafe {
+            driver.copy_to_device(to, from.start.as_ptr().add(at), bytes, stream)
+        })
     }
 
     /// # Safety
     /// Both ranges are in bounds and stay allocated, and `to` is not touched, until the copy has run.
     pub unsafe fn copy_to_host(&self, to: &mut Pinned, from: u64, bytes: usize, queue: Queue) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call(|driver| unsafe { driver.copy_to_host(to.start.as_ptr(), from, bytes, self.stream(queue)) })
+        self.call_on(queue, |driver, stream| unsafe { driver.copy_to_host(to.start.as_ptr(), from, bytes, stream) })
     }
 
     /// Queues a direct copy on the compute stream, or returns false if the two devices have no direct path.
@@ -203,21 +178,22 @@ impl Gpu {
     /// # Safety
     /// Both ranges are in bounds of device memory, and stay allocated until the copy has run.
     pub unsafe fn copy_from_peer(&self, to: u64, peer: &Self, from: u64, bytes: usize) -> Result<bool> {
-        let (peer, stream) = (peer.driver.peer(), self.stream(Queue::Compute));
+        let peer = peer.driver.peer();
         // SAFETY: the caller's promise.
-        self.call(|driver| unsafe { driver.copy_from_peer(to, &peer, from, bytes, stream) })
+        self.call_on(Queue::Compute, |driver, stream| unsafe { driver.copy_from_peer(to, &peer, from, bytes, stream) })
     }
 
     /// # Safety
     /// The kernel is of a live module of this device, and the arguments are what it takes.
     pub unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.call(|driver| unsafe { driver.launch(launch, self.stream(Queue::Compute)) })
+        unsafe { self.relay.launch(launch, self.streams[0]) }
     }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
+        self.relay.stop();
         if let Some(event) = *lock(&self.baton) {
             // SAFETY: the event is ours, and is not used again.
             self.dispose(|driver| unsafe { driver.destroy_event(event) });

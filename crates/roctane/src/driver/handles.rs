@@ -35,12 +35,12 @@ impl Event {
     /// Makes what is put on `queue` from now on wait for its present record. The host does not wait.
     pub fn hold_back(&self, queue: Queue) -> Result<()> {
         // SAFETY: the event and the stream are this device's.
-        self.gpu.call(|driver| unsafe { driver.queue_wait(self.gpu.stream(queue), self.handle) })
+        self.gpu.call_on(queue, |driver, stream| unsafe { driver.queue_wait(stream, self.handle) })
     }
 
     pub fn record(&mut self, queue: Queue) -> Result<()> {
         // SAFETY: the event and the stream are this device's.
-        self.gpu.call(|driver| unsafe { driver.record_event(self.handle, self.gpu.stream(queue)) })
+        self.gpu.call_on(queue, |driver, stream| unsafe { driver.record_event(self.handle, stream) })
     }
 
     pub fn has_passed(&self) -> Result<bool> {

@@ -93,7 +93,7 @@ impl<L: Library + ?Sized> Opened<L> {
         gpu: &Arc<Gpu>,
         open: impl FnOnce(&dyn Driver, Handle) -> Status<Found<L>>,
     ) -> Result<std::result::Result<Self, String>> {
-        let found = gpu.call(|driver| open(driver, gpu.stream(Queue::Compute)))?;
+        let found = gpu.call_on(Queue::Compute, open)?;
         Ok(found.map(|library| Self { gpu: Arc::clone(gpu), identity: library.identity(), library: library.into() }))
     }
 
@@ -103,7 +103,8 @@ impl<L: Library + ?Sized> Opened<L> {
 
     /// A call that queues work, which a profile shows under the library's name.
     fn queue(&self, what: &str, call: impl FnOnce(&L) -> Status) -> Result<()> {
-        self.gpu.timed(|| format!("{what} ({})", self.identity), || self.gpu.call(|_| call(&lock(&self.library))))
+        let work = || self.gpu.call_on(Queue::Compute, |_, _| call(&lock(&self.library)));
+        self.gpu.timed(|| format!("{what} ({})", self.identity), work)
     }
 }
 

@@ -9,6 +9,7 @@
 //! `compiler` implements [`Compiler`], and `conv`, `gemm` and `lt` wrap the vendor's optional libraries.
 
 pub(crate) mod amd;
+mod card;
 mod gemm;
 mod gpu;
 mod handles;
@@ -17,6 +18,7 @@ mod lt;
 #[cfg(feature = "cuda")]
 pub(crate) mod nvidia;
 mod rccl;
+mod relay;
 mod rtc;
 mod stopwatch;
 
@@ -47,7 +49,7 @@ pub enum MemoryKind {
 }
 
 /// A vendor's handle to a stream, an event, a module, a kernel or a context.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Handle(usize);
 
 impl Handle {

@@ -41,7 +41,8 @@ impl Gpu {
         };
         let events = [create()?, create()?];
         // SAFETY: the event and the stream are this device's.
-        let record = |event| self.call(|driver| unsafe { driver.record_event(event, self.stream(Queue::Compute)) });
+        let record =
+            |event| self.call_on(Queue::Compute, |driver, stream| unsafe { driver.record_event(event, stream) });
         record(events[0]).and_then(|()| work()).and_then(|()| record(events[1]))?;
         spans.named.push((name(), events));
         Ok(())

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::group::{self, Demand, Work};
+use super::group::{self, Demand, Group, Work};
 use super::kept::Keeping;
 use super::load::Batch;
 use super::node::{Contents, Node};
@@ -18,6 +18,9 @@ use super::{Pointwise, Value, WeightScope, patterns};
 use crate::context::Buffer;
 use crate::tensor::byte_len;
 use crate::{Binary, DType, Device, Error, MemoryStats, Result, Tensor};
+
+/// Fewer groups than this are launched sooner than a thread wakes.
+const RELAYED_GROUPS: usize = 16;
 
 /// Records ops on a device, and runs them late and fused. Any thread may use it, and read any of its values.
 pub struct Graph {
@@ -163,12 +166,13 @@ impl Graph {
     ///
     /// A group that fails keeps its op, as do those after it, so that a later read tries again.
     fn run(&self, nodes: Vec<Arc<Node>>, demand: Demand, last: u64) -> Result<(), Box<Failure>> {
-        self.working.context.gpu.while_current(|| self.run_groups(nodes, demand, last))
+        let groups = group::plan(nodes, demand);
+        self.working.context.gpu.batch(groups.len() >= RELAYED_GROUPS, || self.run_groups(groups, demand, last))
     }
 
-    fn run_groups(&self, nodes: Vec<Arc<Node>>, demand: Demand, last: u64) -> Result<(), Box<Failure>> {
+    fn run_groups(&self, groups: Vec<Group>, demand: Demand, last: u64) -> Result<(), Box<Failure>> {
         let (mut failure, mut postponed) = (None::<Failure>, HashSet::new());
-        for group in group::plan(nodes, demand) {
+        for group in groups {
             if demand == Demand::Aged && awaits_peers(&group.work, &postponed) {
                 postponed.insert(group.root.id);
                 continue;

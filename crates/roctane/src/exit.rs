@@ -1,10 +1,10 @@
-//! Keeping a process from ending under a compilation in the background.
+//! Keeping a process from ending under a compilation or a launch in the background.
 //!
-//! On Unix, `exit` destroys the compiler's globals while other threads still run, and one that is compiling would
-//! crash or hang. Frameworks keep their devices in statics, so no `Drop` can be relied on to wait. Windows stops the
-//! other threads first.
+//! On Unix, `exit` destroys the globals of the compiler and the driver while other threads still run, and one that is
+//! using them would crash or hang. Frameworks keep their devices in statics, so no `Drop` can be relied on to wait.
+//! Windows stops the other threads first.
 //!
-//! Exit handlers run newest first, so ours must be newer than the compiler's. A compiler makes its globals during its
+//! Exit handlers run newest first, so ours must be newer than the library's. A compiler makes its globals during its
 //! first compilation, which no handler can therefore guard. A thread's locals go before every handler, so they guard
 //! that one, on the threads that opened a device or asked for a program. An `exit` from another thread, during the
 //! first compilation of the process, is not guarded.
@@ -12,44 +12,49 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock};
 
-/// Each compilation holds it for reading.
+/// Each piece of work holds it for reading.
 static EXITING: RwLock<bool> = RwLock::new(false);
 static HAS_COMPILED: AtomicBool = AtomicBool::new(false);
 
-fn wait_for_compilations(exits: bool) {
+fn wait_for_background(exits: bool) {
     if cfg!(unix) {
         *EXITING.write().unwrap_or_else(PoisonError::into_inner) |= exits;
     }
 }
 
-/// Runs `compile`, unless the process has begun to end. If it begins meanwhile, it waits.
-pub(super) fn unless_exiting(compile: impl FnOnce()) {
+/// Runs `work`, unless the process has begun to end. If it begins meanwhile, it waits.
+pub(crate) fn unless_exiting(work: impl FnOnce()) {
     let exiting = EXITING.read().unwrap_or_else(PoisonError::into_inner);
     if !*exiting {
-        compile();
+        work();
     }
 }
 
-/// Follows every run of a compiler, which may have added globals.
-pub(super) fn after_compilation() {
+/// Makes `exit` wait before it destroys the globals that there are now.
+pub(crate) fn guard_globals() {
     unsafe extern "C" {
         safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
     }
     extern "C" fn handler() {
-        wait_for_compilations(true);
+        wait_for_background(true);
     }
     atexit(handler);
+}
+
+/// Follows every run of a compiler, which may have added globals.
+pub(crate) fn after_compilation() {
+    guard_globals();
     HAS_COMPILED.store(true, Relaxed);
 }
 
-pub(super) fn watch_this_thread() {
+pub(crate) fn watch_this_thread() {
     struct Watch {
         is_main: bool,
     }
     impl Drop for Watch {
         fn drop(&mut self) {
             if self.is_main || !HAS_COMPILED.load(Relaxed) {
-                wait_for_compilations(self.is_main);
+                wait_for_background(self.is_main);
             }
         }
     }
