@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use roctane::lazy::{Generation, Graph, Pointwise, RowKind, Value};
+use roctane::lazy::{Generation, Graph, Pointwise, RowKind, Scoring, Value};
 use roctane::{Binary, DType, Device, FilterOptions, Fold, Result, Unary};
 use rstest::rstest;
 
@@ -217,6 +217,24 @@ fn stores_scores(kernels: &BTreeMap<String, u64>) -> bool {
 fn widened_attention_is_one_launch_in_its_own_type() {
     let launched = attention(DType::F16, |_, scores, _| Ok(scores));
     assert!(total(&launched) == 1 && !stores_scores(&launched), "{launched:?}");
+}
+
+#[rstest]
+fn attention_as_one_op_is_unwidened_too_unless_fusion_is_off(#[values(true, false)] fuses: bool) -> Result<()> {
+    let graph = Graph::new(roctane::Device::open(support::options().fusion(fuses))?);
+    let widened = |seed| cast(&graph, &seeded(&graph, seed, &[1, 2, 5, 16], DType::F16), DType::F32);
+    // The first query sees every key alike. A bias that became minus infinity would hide them all.
+    let bias = graph.hold(graph.device().tensor_from_slice(&[f32::MIN, 0.0, 0.0, 0.0, 0.0], &[5, 1])?)?;
+    let scoring = Scoring { scale: 1e-3, cap: None, causal: false, nan_if_hidden: false };
+    let attend = |[q, k, v]: &[Value; 3]| host(&graph, &graph.attention([q, k, v], None, Some(&bias), scoring)?);
+    let operands = [widened(1)?, widened(2)?, widened(3)?];
+    let (actual, values) = (attend(&operands)?, host(&graph, &operands[2])?);
+    assert_eq!(actual.iter().all(|&value| roctane::f16::from_f32(value).to_f32() == value), fuses);
+    for (at, value) in actual.into_iter().enumerate() {
+        let mean = (0..5).map(|key| values[at / 80 * 80 + key * 16 + at % 16]).sum::<f32>() / 5.0;
+        assert!((value - mean).abs() < 5e-3, "{value} at {at} is not {mean}");
+    }
+    Ok(())
 }
 
 #[rstest]

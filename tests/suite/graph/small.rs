@@ -1,6 +1,6 @@
 //! Weights in blocks and in fp8: their products, the attention that those feed, and every other op that reads them.
 
-use roctane::lazy::{Blocks, Generation, Graph, RowKind, Value, WeightScope};
+use roctane::lazy::{Blocks, Generation, Graph, RowKind, Scoring, Value, WeightScope};
 use roctane::{Binary, BlockFormat, DType, Result, Unary, bf16, f16};
 use roctane_sim::Machine;
 use rstest::rstest;
@@ -106,11 +106,16 @@ fn rows_of_f32_that_several_products_read_are_rounded_once_and_their_results_are
 }
 
 /// Two heads of 32, whose keys and values follow those of a stored cache.
-fn attention(graph: &Graph, qkv: &Value, cache: &Value) -> Result<Value> {
+fn attention(graph: &Graph, qkv: &Value, cache: &Value, is_one_op: bool) -> Result<Value> {
     let tokens = qkv.shape()[0];
     let heads = |at: usize| graph.reshape(&qkv.narrow(1, 64 * at, 64)?, &[tokens, 2, 32])?.permute(&[1, 0, 2]);
     let normed = |at| graph.rows(RowKind::RmsNorm, 1e-6, &heads(at)?, None, None);
     let (keys, values) = (graph.join(&[cache, &normed(1)?], 1)?, graph.join(&[cache, &heads(2)?], 1)?);
+    if is_one_op {
+        let [q, k, v] = [normed(0)?, keys, values].map(|x| graph.reshape(&x, &[&[1], x.shape()].concat()));
+        let scoring = Scoring { scale: 0.2, cap: None, causal: false, nan_if_hidden: false };
+        return graph.attention([&q?, &k?, &v?], None, None, scoring);
+    }
     let scores = affine(graph, &graph.matmul(&normed(0)?, &keys.permute(&[0, 2, 1])?)?, 0.2, 0.0)?;
     graph.matmul(&graph.rows(RowKind::Softmax, 0.0, &scores, None, None)?, &values)
 }
@@ -121,15 +126,16 @@ fn attention(graph: &Graph, qkv: &Value, cache: &Value) -> Result<Value> {
 fn attention_that_blocks_feed_is_in_bf16_and_cannot_overflow(
     #[case] tokens: usize,
     #[case] narrows: bool,
+    #[values(false, true)] is_one_op: bool,
 ) -> Result<()> {
     let graph = open(support::options().device("sim:gfx1100".parse()?));
     let (matrix, x) = (Matrix::new(&graph, 1, 192, 4096.0), seeded(&graph, 2, &[tokens, DEPTH], DType::F32));
     let cache = seeded(&graph, 3, &[2, 5, 32], DType::F32);
-    let actual = host(&graph, &attention(&graph, &graph.quantized_matmul(&x, matrix.blocks())?, &cache)?)?;
+    let actual = host(&graph, &attention(&graph, &graph.quantized_matmul(&x, matrix.blocks())?, &cache, is_one_op)?)?;
 
     let exact = product(&host(&graph, &x)?, &matrix.values, DEPTH);
     let exact = graph.eager(|device| device.tensor_from_slice(&exact, &[tokens, 192]))?;
-    let expected = host(&graph, &attention(&graph, &exact, &cache)?)?;
+    let expected = host(&graph, &attention(&graph, &exact, &cache, false)?)?;
     let is_bf16 = |values: &[f32]| values.iter().all(|&value| bf16::from_f32(value).to_f32() == value);
     assert_eq!((is_bf16(&actual), is_bf16(&expected)), (narrows, false));
     assert!(expected.iter().any(|&value| value > f16::MAX.to_f32()));

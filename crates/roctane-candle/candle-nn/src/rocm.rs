@@ -1,7 +1,7 @@
 //! candle-nn's ops in the runtime's terms.
 
-use candle::rocm::roctane::lazy::{Pointwise, RowKind, Value};
-use candle::rocm::roctane::{Pairing, Scores, Tensor as View, Unary};
+use candle::rocm::roctane::lazy::{Pointwise, RowKind, Scoring, Value};
+use candle::rocm::roctane::{Pairing, Unary};
 use candle::{Result, RocmDevice, Tensor};
 
 /// A custom op's `rocm_fwd`: calls a function of this module with the op's operands, and then these fields of it.
@@ -38,12 +38,6 @@ pub(crate) fn layer_norm(device: &RocmDevice, [x, weight, bias]: [Value; 3], eps
     Ok(device.graph().rows(RowKind::LayerNorm, f64::from(*eps), &x, Some(&weight), Some(&bias))?)
 }
 
-/// The operands of an op that runs at once.
-fn read(device: &RocmDevice, operands: [Value; 3]) -> Result<[View; 3]> {
-    let [a, b, c] = operands.map(|operand| device.graph().read(&operand));
-    Ok([a?, b?, c?])
-}
-
 pub(crate) fn sdpa(
     device: &RocmDevice,
     operands: [Value; 3],
@@ -52,13 +46,11 @@ pub(crate) fn sdpa(
     mask: &Option<Tensor>,
     causal: &bool,
 ) -> Result<Value> {
-    let [queries, keys, values] = read(device, operands)?;
-    let mask = mask.as_ref().map(|mask| Result::Ok(device.graph().read(&device.value(mask)?)?)).transpose()?;
-    let scores = mask.iter().fold(Scores::scaled(*scale), Scores::biased);
-    let scores = if *causal { scores.causal() } else { scores };
-    // Candle's way to ask for no cap.
-    let scores = if *cap == 1.0 { scores } else { scores.capped(*cap) };
-    Ok(device.graph().eager(|runtime| runtime.attention_heads(&queries, &keys, &values, scores))?)
+    let bias = mask.as_ref().map(|mask| device.value(mask)).transpose()?;
+    // A cap of 1 is Candle's way to ask for none.
+    let scoring =
+        Scoring { scale: *scale, cap: Some(*cap).filter(|&cap| cap != 1.0), causal: *causal, nan_if_hidden: false };
+    Ok(device.graph().attention(operands.each_ref(), None, bias.as_ref(), scoring)?)
 }
 
 pub(crate) fn rope(device: &RocmDevice, operands: [Value; 3]) -> Result<Value> {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::form::in_order;
 use super::graph::shelve_unread;
 use super::op::{Attention, Op};
-use super::{Graph, Value, patterns};
+use super::value::View;
+use super::{Graph, Pointwise, Value, patterns};
 use crate::{Pairing, Result, Scores};
 
 /// What [`Graph::attention`] does to its scores. Each is as in [`Scores`].
@@ -52,15 +53,28 @@ impl Graph {
         if let Some(mask) = mask.map(distinct).transpose()? {
             let shown = bias.map_or_else(|| self.full(&[], 0, queries.dtype()), Ok)?;
             let inputs = [(&mask).into(), f64::NEG_INFINITY.into(), (&shown).into()];
-            bias = Some(self.pointwise(super::Pointwise::Select, &inputs)?);
+            bias = Some(self.pointwise(Pointwise::Select, &inputs)?);
+        }
+        let (dtype, given) = (queries.dtype(), [&queries, &keys, &values].map(|view| Arc::clone(&view.node)));
+        let [queries, keys, values] = self.as_attended([queries, keys, values])?;
+        if queries.dtype() != dtype {
+            bias = bias.map(|bias| patterns::bias_in(self, bias, queries.dtype())).transpose()?;
         }
         let form = in_order(self.form(&shape, queries.dtype()), &[0, 2, 1, 3]);
         let bias = bias.map(|bias| bias.input());
-        let given = [&keys, &values].map(|view| Arc::clone(&view.node));
-        let [keys, values] = patterns::without_repeats(keys, values);
         let result = self.add(Op::Attention(Attention { queries, keys, values, bias, scoring }), form)?;
         given.iter().for_each(shelve_unread);
-        Ok(result)
+        if result.dtype() == dtype { Ok(result) } else { self.pointwise(Pointwise::Cast(dtype), &[(&result).into()]) }
+    }
+
+    /// The operands with no repeated heads, and in the type in which attention that is written out would take them.
+    fn as_attended(&self, operands: [View; 3]) -> Result<[View; 3]> {
+        if !self.matches_patterns() {
+            return Ok(operands);
+        }
+        let [queries, keys, values] = patterns::unwidened(operands);
+        let [keys, values] = patterns::without_repeats(keys, values);
+        self.narrowed_heads([queries, keys, values])
     }
 
     /// As [`Device::rotate`](crate::Device::rotate), of a value, its cosines and its sines.

@@ -116,12 +116,10 @@ pub(super) fn find(graph: &Graph, Product { left: weights, right: values, .. }: 
     let (keys, key_scale) = unscaled(product.right.with(product.right.form.permute(&turned).ok()?));
     let scale = (scale * query_scale * key_scale) as f32;
 
-    let given = [queries, keys, values.clone()];
-    let narrow = given.each_ref().map(|view| narrower(view).unwrap_or_else(|| view.clone()));
-    let is_uniform = |views: &[View; 3]| views.iter().all(|view| view.dtype() == views[0].dtype());
-    let Some(operands) = [narrow, given].into_iter().find(is_uniform) else {
+    let operands = unwidened([queries, keys, values.clone()]);
+    if !is_uniform(&operands) {
         return refuse("the queries, the keys and the values differ in type");
-    };
+    }
     let batch = |shape: &[usize]| shape[..shape.len() - 2].iter().product::<usize>();
     let is_stacked = |view: &View| !view.form.is_empty() && batch(view.shape()) == batch(&form.shape);
     if !scale.is_normal() || !operands.iter().chain([weights]).all(is_stacked) {
@@ -131,6 +129,16 @@ pub(super) fn find(graph: &Graph, Product { left: weights, right: values, .. }: 
         return refuse("two products are faster for so wide a head in f32, and there is room for the scores");
     }
     Some(record(graph, operands, scale, terms, form))
+}
+
+fn is_uniform(views: &[View; 3]) -> bool {
+    views.iter().all(|view| view.dtype() == views[0].dtype())
+}
+
+/// The queries, the keys and the values as they were before they were widened, if that was one type.
+pub(in crate::lazy) fn unwidened(given: [View; 3]) -> [View; 3] {
+    let narrow = given.each_ref().map(|view| narrower(view).map_or_else(|| view.clone(), View::direct));
+    if is_uniform(&narrow) { narrow } else { given }
 }
 
 /// Whether storing the scores is faster, and they and their softmax leave half of the available memory.
@@ -197,6 +205,11 @@ fn addend(graph: &Graph, term: &Term, view: View, dtype: DType) -> Result<Value>
         Term::Bias(_, 1.0) => view,
         Term::Bias(_, factor) => graph.pointwise(Pointwise::Affine, &[(&view).into(), factor.into(), 0.into()])?,
     };
+    bias_in(graph, bias, dtype)
+}
+
+/// A bias in the attention's type.
+pub(in crate::lazy) fn bias_in(graph: &Graph, bias: Value, dtype: DType) -> Result<Value> {
     let most = match dtype {
         _ if dtype == bias.dtype() => return Ok(bias),
         DType::F16 => f16::MAX.to_f32(),
