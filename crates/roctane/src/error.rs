@@ -99,7 +99,8 @@ pub enum Error {
         problem: String,
     },
 
-    /// A kernel or a copy faulted. Every later call on the device gives this error.
+    /// A kernel or a copy faulted, or the driver refused a launch that later work already counted on. Every later call on
+    /// the device gives this error.
     #[error("{device} is lost after a fault ({cause}); restart the program to use it again")]
     #[non_exhaustive]
     DeviceLost {

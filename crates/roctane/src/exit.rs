@@ -12,22 +12,32 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{PoisonError, RwLock};
 
-/// Each piece of work holds it for reading.
-static EXITING: RwLock<bool> = RwLock::new(false);
+pub(crate) static COMPILING: Gate = Gate(RwLock::new(false));
+pub(crate) static LAUNCHING: Gate = Gate(RwLock::new(false));
 static HAS_COMPILED: AtomicBool = AtomicBool::new(false);
 
-fn wait_for_background(exits: bool) {
-    if cfg!(unix) {
-        *EXITING.write().unwrap_or_else(PoisonError::into_inner) |= exits;
+/// Whether the process has begun to end. Each piece of work holds it for reading.
+pub(crate) struct Gate(RwLock<bool>);
+
+impl Gate {
+    /// Runs `work`, unless the process has begun to end. If it begins meanwhile, it waits.
+    pub fn unless_exiting(&self, work: impl FnOnce()) {
+        let exiting = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        if !*exiting {
+            work();
+        }
+    }
+
+    fn wait(&self, exits: bool) {
+        if cfg!(unix) {
+            *self.0.write().unwrap_or_else(PoisonError::into_inner) |= exits;
+        }
     }
 }
 
-/// Runs `work`, unless the process has begun to end. If it begins meanwhile, it waits.
-pub(crate) fn unless_exiting(work: impl FnOnce()) {
-    let exiting = EXITING.read().unwrap_or_else(PoisonError::into_inner);
-    if !*exiting {
-        work();
-    }
+extern "C" fn close_gates() {
+    LAUNCHING.wait(true);
+    COMPILING.wait(true);
 }
 
 /// Makes `exit` wait before it destroys the globals that there are now.
@@ -35,10 +45,7 @@ pub(crate) fn guard_globals() {
     unsafe extern "C" {
         safe fn atexit(handler: extern "C" fn()) -> std::ffi::c_int;
     }
-    extern "C" fn handler() {
-        wait_for_background(true);
-    }
-    atexit(handler);
+    atexit(close_gates);
 }
 
 /// Follows every run of a compiler, which may have added globals.
@@ -53,8 +60,10 @@ pub(crate) fn watch_this_thread() {
     }
     impl Drop for Watch {
         fn drop(&mut self) {
-            if self.is_main || !HAS_COMPILED.load(Relaxed) {
-                wait_for_background(self.is_main);
+            if self.is_main {
+                close_gates();
+            } else if !HAS_COMPILED.load(Relaxed) {
+                COMPILING.wait(false);
             }
         }
     }

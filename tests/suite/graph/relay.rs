@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use roctane::lazy::{Graph, Pointwise, Value};
 use roctane::{AllocatorKind, Binary, DType, Error, MatmulPolicy, Result};
-use roctane_sim::Machine;
 
 use super::{affine, counted, host, launches, open};
 use crate::support::{self, MIB};
@@ -19,12 +18,6 @@ fn count(graph: &Graph, steps: i64) -> Result<(Value, i64)> {
         x = graph.pointwise(Pointwise::Binary(Binary::Add), &[(&x).into(), step.into()])?;
     }
     Ok((x, (0..steps).fold(0, |x, step| 2 * x + step)))
-}
-
-/// Queues a counter's launches, of which the driver takes the first ten and then none.
-fn refused(machine: &Machine, graph: &Graph) -> Result<(Value, i64)> {
-    (11..100).for_each(|nth| machine.fail_call_to(LAUNCH, nth));
-    count(graph, 20).and_then(|counter| graph.flush().map(|()| counter))
 }
 
 #[test]
@@ -69,39 +62,22 @@ fn one_that_is_refused_once_is_made_again() -> Result<()> {
     machine.fail_call_to(LAUNCH, 11);
     let (x, expected) = count(&graph, 20)?;
     graph.flush()?;
-    // Whichever thread meets the refusal, the call after it succeeds.
-    _ = graph.synchronize();
     assert_eq!(graph.read(&x)?.to_vec::<i64>()?, [expected]);
     assert_eq!((machine.cancel_failures(), launches(&machine)), (0, 40));
     Ok(())
 }
 
 #[test]
-fn while_one_is_refused_reads_fail_and_afterwards_they_are_right() -> Result<()> {
+fn one_that_is_refused_twice_loses_the_device_and_none_after_it_runs() -> Result<()> {
     let (machine, graph) = counted();
-    let (x, expected) = refused(&machine, &graph)?;
-    for error in [graph.synchronize().unwrap_err(), graph.read(&x)?.to_vec::<i64>().unwrap_err()] {
-        assert!(matches!(error, Error::Driver { call: LAUNCH, .. }), "{error}");
+    (11..=12).for_each(|nth| machine.fail_call_to(LAUNCH, nth));
+    let (x, _) = count(&graph, 20)?;
+    let read = || graph.read(&x)?.to_vec::<i64>();
+    for error in [graph.synchronize().unwrap_err(), read().unwrap_err()] {
+        assert!(matches!(&error, Error::DeviceLost { cause, .. } if cause.contains(LAUNCH)), "{error}");
     }
-    machine.cancel_failures();
-    assert_eq!(graph.read(&x)?.to_vec::<i64>()?, [expected]);
     drop((x, graph));
-    support::assert_clean(&machine);
-    Ok(())
-}
-
-#[test]
-fn freeing_memory_that_a_refused_one_may_use_loses_the_device() -> Result<()> {
-    let machine = support::machine(&["gfx1100"]);
-    let graph = open(support::options_on(&machine, 0));
-    let ballast = graph.device().empty(&[32 * MIB], DType::U8)?;
-    let (x, _) = refused(&machine, &graph)?;
-    drop(ballast);
-    graph.device().release_cache();
-    machine.cancel_failures();
-    let error = graph.read(&x)?.to_vec::<i64>().unwrap_err();
-    assert!(matches!(&error, Error::DeviceLost { cause, .. } if cause.contains(LAUNCH)), "{error}");
-    drop((x, graph));
+    assert_eq!(launches(&machine), 10);
     support::assert_clean(&machine);
     Ok(())
 }

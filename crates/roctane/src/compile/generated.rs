@@ -131,7 +131,7 @@ fn start_worker(builder: Arc<Builder>) -> Option<(Sender<Weak<Program>>, JoinHan
     let (queue, jobs) = channel::<Weak<Program>>();
     let work = move || {
         for program in jobs.iter().filter_map(|job| job.upgrade()) {
-            exit::unless_exiting(|| _ = build(&builder, &program));
+            exit::COMPILING.unless_exiting(|| _ = build(&builder, &program));
         }
     };
     let thread = thread::Builder::new().name("roctane-compile".into()).spawn(work);

@@ -67,7 +67,7 @@ impl Gpu {
     }
 
     /// Makes many calls from this thread, with the GPU current throughout. If they are `relayed`, another thread may make
-    /// their launches, and any later use of the compute stream may then report the failure of one.
+    /// their launches.
     pub fn batch<T>(&self, relayed: bool, calls: impl FnOnce() -> T) -> T {
         let _batch = relayed.then(|| self.relay.batch());
         self.while_current(calls)
@@ -123,10 +123,7 @@ impl Gpu {
 
     /// Waits for every stream, as far as the device allows.
     pub fn drain(&self) {
-        // Something is about to be given back, which a launch that is left for later may use.
-        if let Err(error) = self.relay.catch_up().or_else(|_| self.relay.catch_up()) {
-            self.lose(error);
-        }
+        _ = self.relay.catch_up();
         for &stream in &self.streams {
             // SAFETY: the stream is ours.
             let wait = || self.dispose(|driver| unsafe { driver.wait_for_stream(stream) });

@@ -1,7 +1,7 @@
 //! The narrow interface to a vendor's driver, and its two implementations.
 //!
-//! - **A [`Driver`] validates nothing and owns nothing.** It turns one call into one vendor call. Ownership, binding
-//!   the device to the thread and the memory of a fault are [`Gpu`]'s, once for all vendors.
+//! - **A [`Driver`] validates nothing and owns nothing.** It turns one call into one vendor call. Binding the
+//!   device to the thread and the memory of a fault are `Card`'s, and ownership is [`Gpu`]'s, once for all vendors.
 //! - **Every copy is queued, and its host side is pinned.** There is no way to hand the driver other host memory.
 //! - **The simulator is no third driver.** It stands in for the HIP library, so `amd` is the code under test.
 //!

@@ -5,11 +5,10 @@
 //! in the same order either way.
 //!
 //! A kernel is relayed only in a size of workgroup that the driver has taken before, so a refusal that would repeat still
-//! comes from its own op. A launch that is refused all the same stays first in line, and is tried again at each use of
-//! the stream.
+//! comes from its own op. A launch that is refused all the same is tried once more. Then the device is lost, since later
+//! work already counts on its result.
 
 use std::cell::Cell;
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -59,7 +58,7 @@ struct Incoming {
 
 #[derive(Default)]
 struct Launches {
-    held: VecDeque<Held>,
+    held: Vec<Held>,
     args: Vec<u8>,
 }
 
@@ -90,7 +89,7 @@ impl Relay {
 
     /// # Safety
     /// The kernel and the stream are this device's, and the arguments are what the kernel takes. None of them is given
-    /// back before [`catch_up`](Self::catch_up) has succeeded or the device is lost.
+    /// back before [`catch_up`](Self::catch_up) has returned.
     pub unsafe fn launch(&self, launch: &Launch<'_>, stream: Handle) -> Result<()> {
         let line = &*self.line;
         let is_batched = std::ptr::eq(BATCHED.get(), line);
@@ -112,7 +111,7 @@ impl Relay {
         Ok(())
     }
 
-    /// Returns when the driver has every launch that came before.
+    /// Returns when the driver has every launch that came before. It fails only if the device is lost.
     pub fn catch_up(&self) -> Result<()> {
         self.line.catch_up()
     }
@@ -155,7 +154,7 @@ impl Line {
         proven.get(&(kernel, threads))?;
         let start = launches.args.len();
         launches.args.extend_from_slice(args);
-        launches.held.push_back(Held { kernel, grid, threads, args: start..launches.args.len(), stream });
+        launches.held.push(Held { kernel, grid, threads, args: start..launches.args.len(), stream });
         self.behind.fetch_add(1, Relaxed);
         Some(launches.held.len())
     }
@@ -164,29 +163,24 @@ impl Line {
         if self.behind.load(Acquire) == 0 {
             return Ok(());
         }
-        let mut outgoing = lock(&self.outgoing);
-        self.send(&mut outgoing)?;
-        std::mem::swap(&mut *outgoing, &mut lock(&self.incoming).launches);
-        self.send(&mut outgoing)
-    }
-
-    /// Empties `launches`, or leaves the one that failed first.
-    fn send(&self, launches: &mut Launches) -> Result<()> {
-        while let Some(&Held { kernel, grid, threads, ref args, stream }) = launches.held.front() {
-            let launch = Launch { kernel, grid, threads, args: &launches.args[args.clone()] };
+        let outgoing = &mut *lock(&self.outgoing);
+        self.card.check()?;
+        outgoing.args.clear();
+        std::mem::swap(outgoing, &mut lock(&self.incoming).launches);
+        for Held { kernel, grid, threads, args, stream } in outgoing.held.drain(..) {
+            let launch = Launch { kernel, grid, threads, args: &outgoing.args[args] };
             // SAFETY: the promise that `Relay::launch` was given.
-            self.card.call(|driver| unsafe { driver.launch(&launch, stream) })?;
-            launches.held.pop_front();
+            let attempt = || self.card.call(|driver| unsafe { driver.launch(&launch, stream) });
+            attempt().or_else(|_| attempt()).map_err(|error| self.card.lose(error))?;
             self.behind.fetch_sub(1, Release);
         }
-        launches.args.clear();
         Ok(())
     }
 
     fn serve(&self) {
         while !self.is_stopped.load(Acquire) {
-            // A launch that fails here fails again for the next caller, unless the device is lost or the cause has passed.
-            exit::unless_exiting(|| _ = self.card.while_current(|| self.catch_up()));
+            // A failure has lost the device, so the next caller hears of it.
+            exit::LAUNCHING.unless_exiting(|| _ = self.card.while_current(|| self.catch_up()));
             thread::park();
         }
     }
