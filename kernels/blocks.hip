@@ -210,7 +210,8 @@ struct ExpandArgs {
   void* output;
   Scales scales;
   u32 pieces, line_pieces;
-  int type, unused;
+  int type;
+  u32 gap;  // the pieces of the output between one line and the next
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) expand(const ExpandArgs args) {
@@ -228,7 +229,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) expand(const ExpandArgs ar
     UNROLL for (int w = 0; w < 2; w++) run.codes.at[w] = (run.codes.at[w + 2] & late) | (run.codes.at[w] & ~late);
     float values[8];
     UNROLL for (int w = 0; w < 2; w++) values_of<true>(run, w, values + 4 * w);
-    with_float_type(args.type, [&](auto tag) { store_values(static_cast<decltype(tag)*>(args.output) + u64(piece) * 8, values); });
+    const u64 place = args.gap ? piece + u64(piece / args.line_pieces) * args.gap : piece;
+    with_float_type(args.type, [&](auto tag) { store_values(static_cast<decltype(tag)*>(args.output) + place * 8, values); });
   }
 }
 

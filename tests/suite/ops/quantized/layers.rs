@@ -2,7 +2,7 @@
 
 use roctane::BlockFormat::{self, Q4_0, Q4K};
 use roctane::DType::{self, BF16, F8E4M3, F8E5M2, F16, F32};
-use roctane::{Device, Ending, Error, MatmulPolicy, Quantized, Tensor, Unary};
+use roctane::{AllocatorKind, Device, Ending, Error, MatmulPolicy, Quantized, Tensor, Unary};
 use rstest::rstest;
 
 use super::{blocks, fp8};
@@ -74,7 +74,7 @@ fn every_route_has_the_whole_ending_and_a_term_of_low_rank(
     #[case] rows: usize,
     #[case] policy: MatmulPolicy,
     #[values(0, 8)] rank: usize,
-    #[values(24, 21)] lines: usize,
+    #[values(24, 21, 152)] lines: usize,
 ) {
     let (device, seeded) = (device().with_matmul_policy(policy), &mut Seeded::new(4));
     let (codes, values) = blocks::matrix(&device, Q4_0, lines, 2);
@@ -97,6 +97,40 @@ fn every_route_has_the_whole_ending_and_a_term_of_low_rank(
     let ending = Ending::new().bias(&bias).activation(Unary::Silu).gate(&gate).residual(&part).output(&part);
     device.quantized_matmul_ending(&input, if rank > 0 { plain.low_rank(&down, &up) } else { plain }, ending).unwrap();
     assert_close(&if 2 * rows > 32 { device.cast(&wide, BF16).unwrap() } else { wide }, &expected);
+}
+
+/// The scales are of each line, and the depth of 40 is no whole runs.
+#[rstest]
+fn a_wide_layer_takes_its_term_of_low_rank_as_more_depth_if_there_is_room(
+    #[values(64, 40)] depth: usize,
+    #[values(true, false)] has_room: bool,
+) {
+    let (simulated, seeded, [rows, lines, rank]) = (machine(&["gfx1201"]), &mut Seeded::new(5), [512, 160, 8]);
+    let options = options_on(&simulated, 0).allocator(AllocatorKind::Direct).memory_budget(MIB);
+    let device = Device::open(options).unwrap().with_matmul_policy(MatmulPolicy::Vendor);
+    let codes = Array::from_fn([lines, depth], |[line, k]| ((line * 7 + k * 3) % 17) as f64 / 8.0 - 1.0);
+    let scale = Array::from_fn([lines], |[line]| [0.5, 1.0, 2.0][line % 3]);
+    let [input, down, up] =
+        [[rows, depth], [rank, depth], [lines, rank]].map(|shape| Array::seeded(seeded, &shape, BF16));
+    let merged = Array::from_fn([lines, depth], |[line, k]| {
+        codes.at([line, k]) * scale.at([line]) + (0..rank).map(|r| up.at([line, r]) * down.at([r, k])).sum::<f64>()
+    });
+    let expected = times_transpose(&input, &merged);
+
+    let [input, down, up] = [&input, &down, &up].map(|array| array.upload(&device, BF16));
+    let (codes, scale) = (device.cast(&codes.upload(&device, F32), F8E4M3).unwrap(), scale.upload(&device, F32));
+    let (output, weights) = (device.empty(&[rows, lines], BF16).unwrap(), Quantized::fp8(&codes).scale(&scale));
+    let multiply = || {
+        let before = simulated.counts().calls_to("hipblasLtMatmul");
+        device.quantized_matmul_ending(&input, weights.low_rank(&down, &up), Ending::new().output(&output)).unwrap();
+        simulated.counts().calls_to("hipblasLtMatmul") - before
+    };
+    multiply();
+    let spare = if has_room { 0 } else { MIB - device.memory().in_use - 60 * 1024 };
+    let ballast = device.empty(&[spare], DType::U8).unwrap();
+    assert_eq!(multiply(), if has_room { 2 } else { 3 });
+    drop(ballast);
+    assert_close(&output, &expected);
 }
 
 #[test]

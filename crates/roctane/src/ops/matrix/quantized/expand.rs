@@ -25,7 +25,7 @@ struct ExpandArgs {
     pieces: u32,
     line_pieces: u32,
     dtype: i32,
-    unused: i32,
+    gap: u32,
 }
 
 impl Device {
@@ -55,7 +55,7 @@ impl Device {
         Ok(output)
     }
 
-    /// Into a dense, aligned output.
+    /// Into an output with aligned lines. It is dense, or else a matrix with gaps between its lines.
     pub(super) fn expand(&self, op: &'static str, lines: &Lines, output: &Tensor) -> Result<()> {
         if output.is_empty() {
             return Ok(());
@@ -67,9 +67,10 @@ impl Device {
             return self.copy(&values, output);
         }
         // Blocks hold their own scales, so each is as good as a line.
+        let gap = if output.is_contiguous() { 0 } else { output.strides[0] - lines.depth };
         let [values, bytes] = match lines.format {
-            Format::Blocks(_) => lines.format.block(),
-            _ => [int(op, lines.depth)? as usize; 2],
+            Format::Blocks(_) if gap == 0 => lines.format.block(),
+            _ => [int(op, lines.depth)? as usize, lines.codes.shape[lines.codes.shape.len() - 1]],
         };
         let (count, step) = (output.len() / values, (MOST_VALUES / values).max(1));
         let all = Lines { codes: lines.codes.reshape(&[count, bytes])?, ..lines.clone() };
@@ -78,12 +79,12 @@ impl Device {
             let part = all.part(start, step.min(count - start))?;
             let args = ExpandArgs {
                 blocks: part.codes.address(),
-                output: output.address() + (start * values * output.dtype.size()) as u64,
+                output: output.address() + (start * (values + gap) * output.dtype.size()) as u64,
                 scales: Scales::of(part.scale.as_ref()),
                 pieces: (part.count() * values / PIECE) as u32,
                 line_pieces: (values / PIECE) as u32,
                 dtype: dtype_code(output.dtype),
-                unused: 0,
+                gap: (gap / PIECE) as u32,
             };
             self.launch(&program, "expand", [args.pieces.div_ceil(THREADS * THREAD_PIECES), 1, 1], THREADS, &args)
         })

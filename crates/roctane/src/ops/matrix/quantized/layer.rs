@@ -5,11 +5,11 @@ use super::route::{FEW_ROWS, Problem, Route};
 use super::weights::{Lines, Quantized};
 use crate::dims::Dims;
 use crate::memory::Doubts;
-use crate::ops::launch::{MAX_DEPTH, extents, int};
-use crate::ops::matrix::unit::{MatrixPath, MatrixUnit};
-use crate::{DType, Device, Ending, Error, MatmulPolicy, Result, Tensor};
+use crate::ops::launch::{extents, int};
+use crate::ops::matrix::unit::MatrixUnit;
+use crate::{DType, Device, Ending, Error, Result, Tensor};
 
-const OP: &str = "quantized_matmul";
+pub(super) const OP: &str = "quantized_matmul";
 
 impl Device {
     /// `[rows, depth]` times the transpose of `[lines, bytes of a line]` blocks, as [`Device::quantized_matmul_ending`].
@@ -140,49 +140,23 @@ impl Device {
         };
         let Some(factors) = low_rank else { return multiply(output, ending) };
 
+        let [down, up] = factors.map(|factor| self.cast(factor, rows.dtype));
+        let (down, up) = (down?.permute(&[1, 0])?, up?);
+        if route == Route::Expanded && self.deepened_product(&problem, rows, lines, [&down, &up], output, ending)? {
+            return Ok(());
+        }
+
         // The term of low rank is stored with the bias, in the output unless the ending still has to read that.
         let is_read = ending.gate.iter().chain(&ending.residual).any(|term| term.address() == output.address());
         let start = &if is_read { self.empty(&output.shape, output.dtype)? } else { output.clone() };
-        let [down, up] = factors.map(|factor| self.cast(factor, rows.dtype)?.permute(&[1, 0]));
         let first = Ending { bias: ending.bias, ..Ending::new() }.output(start);
-        self.matmul_ending(&self.matmul(rows, &down?)?, &up?, first)?;
+        self.matmul_ending(&self.matmul(rows, &down)?, &up.permute(&[1, 0])?, first)?;
         if matches!(route, Route::Matvec | Route::Widened) {
             return multiply(output, ending.bias(start));
         }
         // A library adds a residual at no cost, but takes no bias of many rows.
         multiply(start, Ending::new().residual(start))?;
         self.end_product(start, Ending { bias: None, ..ending }, output)
-    }
-
-    fn expanded_product(
-        &self,
-        problem: &Problem,
-        rows: &Tensor,
-        lines: &Lines,
-        output: &Tensor,
-        ending: Ending,
-    ) -> Result<()> {
-        let step = problem.part_lines();
-        let can_widen = problem.unit.path() != MatrixPath::Fma && lines.is_whole() && lines.depth <= MAX_DEPTH;
-        let is_optional = can_widen && problem.policy != MatmulPolicy::Vendor && !self.is_rehearsing();
-        let workspace = match self.empty(&[step, lines.depth], rows.dtype) {
-            Err(error) if error.is_out_of_memory() && is_optional => {
-                tracing::debug!("the expanded weights have no room, so they are widened on their way");
-                return self.widened_product(rows, lines, output, ending);
-            }
-            workspace => workspace?,
-        };
-        (0..problem.lines).step_by(step).try_for_each(|start| {
-            let count = step.min(problem.lines - start);
-            let plain = workspace.narrow(0, 0, count)?;
-            self.expand(OP, &lines.part(start, count)?, &plain)?;
-            let part = |tensor: &Tensor| tensor.narrow(2, start, count);
-            let [bias, gate, residual] = ending.terms().map(|term| term.map(part).transpose());
-            let (terms, output) = ([bias?, gate?, residual?], part(output)?);
-            let [bias, gate, residual] = terms.each_ref().map(Option::as_ref);
-            let ending = Ending { bias, gate, residual, output: Some(&output), ..ending };
-            self.matmul_ending(rows, &plain.permute(&[1, 0])?, ending).map(drop)
-        })
     }
 }
 

@@ -4,6 +4,7 @@
 //! on the matrix unit, `expand` before a product of plain weights, or `fp8` with the rows rounded too.
 
 mod expand;
+mod expanded;
 pub(crate) mod format;
 pub(crate) mod fp8;
 mod layer;
