@@ -221,8 +221,10 @@ struct Queries {
   }
 };
 
+constexpr int RESIDENT = MATRIX == MMA && ROWS == 1 ? 3 : 2;
+
 LDS_SIZE(heads, Lds)
-extern "C" __global__ void __launch_bounds__(THREADS, 2) heads(const HeadsArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) heads(const HeadsArgs args) {
   LDS(Lds, lds);
   const u32 block = args.first_block + blockIdx.x;
   const Group group(args, block / args.part_count);

@@ -112,6 +112,8 @@ impl HeadTiles {
         let crowded = width > if biased { 64 } else { 128 };
         let key_tiles = if crowded { 1 } else { 2 };
         let (rows, waves, key_tiles) = match target.unit {
+            // Small sums leave the registers for a third block, and small blocks share the chip more evenly.
+            Mma if width == 64 && !biased => (1, 4, 4),
             Mma => (2, 4, key_tiles),
             Mfma if width <= 128 => (2, 4, key_tiles),
             Mfma | WmmaRdna3 | WmmaRdna4 => (1, 8, key_tiles),
