@@ -265,6 +265,15 @@ fn a_small_deep_convolution_is_divided_and_matches(#[case] side: usize, #[case] 
 }
 
 #[test]
+fn so_is_one_with_a_block_more_than_the_chip_has_compute_units() {
+    let device = device();
+    let images = device.chip().compute_units() as usize + 1;
+    let case = super::conv::Case { images, ..super::conv::Case::fused(DType::F16, [1280, 32], [1, 2]) };
+    let kernels = device.profile(|| device.synchronize().map(|()| case.check(&device))).unwrap();
+    assert!(kernels.iter().any(|kernel| kernel.name.contains("join_parts")), "{kernels:?}");
+}
+
+#[test]
 fn a_divided_convolution_keeps_its_group_norms() {
     let case = super::conv::Case { images: 2, ..super::conv::Case::fused(DType::F16, [200, 40], [3, 5]) };
     case.check(&device());

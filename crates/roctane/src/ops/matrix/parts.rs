@@ -1,5 +1,5 @@
-//! A convolution whose blocks are too few for the chip divides its depth among more of them. Each leaves its sums in f32,
-//! and `join_parts` adds them in order and ends the convolution.
+//! A convolution whose blocks are too few to fill the chip evenly divides its depth among more of them. Each leaves its
+//! sums in f32, and `join_parts` adds them in order and ends the convolution.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -15,16 +15,29 @@ const RESIDENT: usize = 2;
 const LEAST_ROUNDS: usize = 12;
 /// The rounds that take a block as long as the join's launch takes the chip.
 const JOIN_ROUNDS: usize = 24;
+/// The rounds that take a block as long as its sums take to be stored and read again.
+const PART_ROUNDS: usize = 20;
+/// The most parts that a compute unit is given for the sake of an even load.
+const MOST_TURNS: usize = 5;
 /// `SLOT` in `join_parts`.
 const SLOT_PIXELS: usize = 8;
 
 /// Into how many parts to divide each of `blocks`, which walk `taps` taps of `chunks` chunks of channels.
 ///
-/// The parts all run at once, so their sums never take more than [`RESIDENT`] blocks' worth for each compute unit.
+/// Their sums never take more than [`MOST_TURNS`] blocks' worth for each compute unit.
 pub(super) fn count(blocks: usize, chunks: usize, taps: usize, compute_units: usize) -> usize {
     let rounds = chunks.saturating_mul(taps);
-    let parts = (RESIDENT * compute_units / blocks).min(rounds / LEAST_ROUNDS).min(chunks).max(1);
-    if rounds - rounds / parts >= JOIN_ROUNDS { parts } else { 1 }
+    let most = |each: usize| (each * compute_units / blocks).min(rounds / LEAST_ROUNDS).min(chunks).max(1);
+    if blocks <= compute_units {
+        let parts = most(RESIDENT);
+        return if rounds - rounds / parts >= JOIN_ROUNDS { parts } else { 1 };
+    }
+    // The chip waits for the units that have one block more than the others. The estimate is rough, so it must gain much.
+    let time = |parts: usize| match (blocks * parts).div_ceil(compute_units.max(1)) {
+        turns if parts == 1 => turns * rounds / 8 * 7,
+        turns => turns * (rounds / parts + PART_ROUNDS) + JOIN_ROUNDS,
+    };
+    (1..=most(MOST_TURNS)).min_by_key(|&parts| time(parts)).unwrap_or(1)
 }
 
 #[repr(C)]
@@ -88,7 +101,12 @@ mod tests {
     fn only_few_and_deep_blocks_are_divided() {
         // 1,280 channels at 8 x 8 and 16 x 16, and 640 at 32 x 32, for two images on 132 compute units.
         assert_eq!([(20, 40), (40, 40), (80, 20)].map(|(blocks, chunks)| count(blocks, chunks, 9, 132)), [13, 6, 3]);
-        assert_eq!(count(133, 40, 9, 132), 1, "the blocks fill the chip");
+        assert_eq!(
+            [160, 240, 320, 700].map(|blocks| count(blocks, 40, 9, 132)),
+            [4, 1, 1, 1],
+            "only 160 load it unevenly"
+        );
+        assert_eq!(count(160, 10, 9, 132), 1, "short blocks gain less than their sums cost");
         assert_eq!(count(1, 2, 9, 132), 1, "the join would cost more than it saves");
         assert_eq!(count(1, 3, 999, 132), 3, "a frame's chunks are the most, so that no part is empty");
     }
