@@ -219,21 +219,46 @@ fn widened_attention_is_one_launch_in_its_own_type() {
     assert!(total(&launched) == 1 && !stores_scores(&launched), "{launched:?}");
 }
 
+const PLAIN: Scoring = Scoring { scale: 0.25, cap: None, causal: false, nan_if_hidden: false };
+
 #[rstest]
-fn attention_as_one_op_is_unwidened_too_unless_fusion_is_off(#[values(true, false)] fuses: bool) -> Result<()> {
+#[case::masked(true, None, true)]
+#[case::with_a_bias_that_16_bits_would_lose(true, Some(4096.0), false)]
+#[case::with_fusion_off(false, None, false)]
+fn attention_as_one_op_is_unwidened_too(
+    #[case] fuses: bool,
+    #[case] bias: Option<f32>,
+    #[case] narrows: bool,
+) -> Result<()> {
     let graph = Graph::new(roctane::Device::open(support::options().fusion(fuses))?);
-    let widened = |seed| cast(&graph, &seeded(&graph, seed, &[1, 2, 5, 16], DType::F16), DType::F32);
-    // The first query sees every key alike. A bias that became minus infinity would hide them all.
-    let bias = graph.hold(graph.device().tensor_from_slice(&[f32::MIN, 0.0, 0.0, 0.0, 0.0], &[5, 1])?)?;
-    let scoring = Scoring { scale: 1e-3, cap: None, causal: false, nan_if_hidden: false };
-    let attend = |[q, k, v]: &[Value; 3]| host(&graph, &graph.attention([q, k, v], None, Some(&bias), scoring)?);
-    let operands = [widened(1)?, widened(2)?, widened(3)?];
-    let (actual, values) = (attend(&operands)?, host(&graph, &operands[2])?);
-    assert_eq!(actual.iter().all(|&value| roctane::f16::from_f32(value).to_f32() == value), fuses);
+    let [q, k, v] =
+        [1, 2, 3].map(|seed| cast(&graph, &seeded(&graph, seed, &[1, 1, 5, 16], DType::F16), DType::F32).unwrap());
+    let mask = graph.hold(graph.device().tensor_from_slice(&[0u8, 0, 0, 0, 1], &[5])?)?;
+    let terms = [0.0, 1.0, 2.0, 3.0, 4.0].map(|key| bias.map_or(0.0, |start| start + key / 2.0));
+    let bias = bias.map(|_| graph.hold(graph.device().tensor_from_slice(&terms, &[5])?)).transpose()?;
+    let actual = host(&graph, &graph.attention([&q, &k, &v], Some(&mask), bias.as_ref(), PLAIN)?)?;
+    assert_eq!(actual.iter().all(|&value| roctane::f16::from_f32(value).to_f32() == value), narrows);
+
+    let (q, k, v) = (host(&graph, &q)?, host(&graph, &k)?, host(&graph, &v)?);
     for (at, value) in actual.into_iter().enumerate() {
-        let mean = (0..5).map(|key| values[at / 80 * 80 + key * 16 + at % 16]).sum::<f32>() / 5.0;
-        assert!((value - mean).abs() < 5e-3, "{value} at {at} is not {mean}");
+        let dot = |key: usize| (0..16).map(|e| q[at / 16 * 16 + e] * k[key * 16 + e]).sum::<f32>();
+        let weights = [0, 1, 2, 3].map(|key| (0.25 * dot(key) + (terms[key] - terms[0])).exp());
+        let mean = (0..4).map(|key| weights[key] * v[key * 16 + at % 16]).sum::<f32>() / weights.iter().sum::<f32>();
+        assert!((value - mean).abs() < 2e-3, "{value} at {at} is not {mean}");
     }
+    Ok(())
+}
+
+#[test]
+fn attention_as_one_op_refuses_no_keys_at_once_and_does_not_copy_a_wide_result() -> Result<()> {
+    let (machine, graph) = counted();
+    let x = seeded(&graph, 1, &[1, 2, 3, 168], DType::F16);
+    let none = x.narrow(2, 0, 0)?;
+    let error = graph.attention([&x, &none, &none], None, None, PLAIN).unwrap_err();
+    assert!(error.to_string().contains("do not go together"), "{error}");
+    let _result = graph.attention([&x, &x, &x], None, None, PLAIN)?;
+    graph.synchronize()?;
+    assert!(!machine.counts().kernels.keys().any(|kernel| kernel.contains("copy")), "{:?}", machine.counts().kernels);
     Ok(())
 }
 

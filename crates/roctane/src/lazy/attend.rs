@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::form::in_order;
 use super::graph::shelve_unread;
 use super::op::{Attention, Op};
-use super::value::View;
 use super::{Graph, Pointwise, Value, patterns};
 use crate::{Pairing, Result, Scores};
 
@@ -35,6 +34,7 @@ impl Graph {
     /// its tokens first, so merging its heads is free.
     ///
     /// A `mask` is set where a key is hidden. Like the bias, it broadcasts to the scores, and its repeats are not stored.
+    /// With no bias, it runs in 16 bits wherever attention that is written out would.
     pub fn attention(
         &self,
         [queries, keys, values]: [&Value; 3],
@@ -49,32 +49,25 @@ impl Graph {
             view.form.broadcast_to(&[shape[0], shape[1], shape[2], keys.shape()[2]])?;
             Ok::<_, crate::Error>(Value::new(view.distinct()))
         };
-        let mut bias = bias.map(distinct).transpose()?;
-        if let Some(mask) = mask.map(distinct).transpose()? {
+        let (mask, mut bias) = (mask.map(distinct).transpose()?, bias.map(distinct).transpose()?);
+        let (dtype, given) = (queries.dtype(), [&queries, &keys, &values].map(|view| Arc::clone(&view.node)));
+        // Sixteen bits would lose a large bias, such as ALiBi's, and it would have to be copied.
+        let may_narrow = self.matches_patterns() && bias.is_none();
+        let operands = [queries, keys, values];
+        let [queries, keys, values] = if may_narrow { patterns::unwidened(operands) } else { operands };
+        let [keys, values] = patterns::without_repeats(keys, values);
+        let operands = [queries, keys, values];
+        let [queries, keys, values] = if may_narrow { self.narrowed_heads(operands)? } else { operands };
+        if let Some(mask) = mask {
             let shown = bias.map_or_else(|| self.full(&[], 0, queries.dtype()), Ok)?;
             let inputs = [(&mask).into(), f64::NEG_INFINITY.into(), (&shown).into()];
             bias = Some(self.pointwise(Pointwise::Select, &inputs)?);
-        }
-        let (dtype, given) = (queries.dtype(), [&queries, &keys, &values].map(|view| Arc::clone(&view.node)));
-        let [queries, keys, values] = self.as_attended([queries, keys, values])?;
-        if queries.dtype() != dtype {
-            bias = bias.map(|bias| patterns::bias_in(self, bias, queries.dtype())).transpose()?;
         }
         let form = in_order(self.form(&shape, queries.dtype()), &[0, 2, 1, 3]);
         let bias = bias.map(|bias| bias.input());
         let result = self.add(Op::Attention(Attention { queries, keys, values, bias, scoring }), form)?;
         given.iter().for_each(shelve_unread);
         if result.dtype() == dtype { Ok(result) } else { self.pointwise(Pointwise::Cast(dtype), &[(&result).into()]) }
-    }
-
-    /// The operands with no repeated heads, and in the type in which attention that is written out would take them.
-    fn as_attended(&self, operands: [View; 3]) -> Result<[View; 3]> {
-        if !self.matches_patterns() {
-            return Ok(operands);
-        }
-        let [queries, keys, values] = patterns::unwidened(operands);
-        let [keys, values] = patterns::without_repeats(keys, values);
-        self.narrowed_heads([queries, keys, values])
     }
 
     /// As [`Device::rotate`](crate::Device::rotate), of a value, its cosines and its sines.

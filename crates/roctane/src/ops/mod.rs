@@ -40,6 +40,7 @@ pub use matrix::attention::KeyValues;
 pub(crate) use matrix::ending::ACTIVATIONS;
 pub use matrix::ending::Ending;
 pub use matrix::heads::Scores;
+pub(crate) use matrix::heads::writes_in_place;
 pub use matrix::pixel_norm::PixelNorm;
 pub use matrix::policy::{MatmulPolicy, MatmulUse, TunedMatmul};
 pub(crate) use matrix::policy::{PlannedProduct, Products};

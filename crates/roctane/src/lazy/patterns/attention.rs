@@ -205,11 +205,6 @@ fn addend(graph: &Graph, term: &Term, view: View, dtype: DType) -> Result<Value>
         Term::Bias(_, 1.0) => view,
         Term::Bias(_, factor) => graph.pointwise(Pointwise::Affine, &[(&view).into(), factor.into(), 0.into()])?,
     };
-    bias_in(graph, bias, dtype)
-}
-
-/// A bias in the attention's type.
-pub(in crate::lazy) fn bias_in(graph: &Graph, bias: Value, dtype: DType) -> Result<Value> {
     let most = match dtype {
         _ if dtype == bias.dtype() => return Ok(bias),
         DType::F16 => f16::MAX.to_f32(),

@@ -17,7 +17,7 @@ mod rounded_norm;
 mod rows;
 
 pub(super) use algebra::narrower;
-pub(super) use attention::{bias_in, unwidened};
+pub(super) use attention::unwidened;
 pub(super) use casts::inline_constants;
 pub(super) use conv::before_convolution;
 pub(super) use repeated::without_repeats;

@@ -13,6 +13,7 @@ use super::node::Node;
 use super::op::{Arg, Attention, Convolution, GroupNorm, Op, Rows};
 use super::value::View;
 use super::{Graph, Pointwise};
+use crate::ops::writes_in_place;
 use crate::sync::lock;
 use crate::{Conv, ConvAlgorithm, Device, Ending, Interpolation, Norm, Operand, Resize, Result, Scores, Tensor};
 
@@ -152,8 +153,10 @@ impl Target<'_> {
         let graph = self.graph;
         let [queries, keys, values] = [&attention.queries, &attention.keys, &attention.values].map(|x| graph.tensor(x));
         let (queries, keys, values, bias) = (queries?, keys?, values?, graph.optional(&attention.bias)?);
-        let output = self.output([&queries, &keys, &values].into_iter().chain(&bias))?;
-        let scores = bias.iter().fold(attention.scoring.scores(), Scores::biased).output(&output);
+        let (operands, scores) = ([&queries, &keys, &values], attention.scoring.scores());
+        let read = operands.into_iter().chain(&bias);
+        let output = if writes_in_place(operands) { Some(self.output(read)?) } else { self.slot(read)? };
+        let scores = output.iter().fold(bias.iter().fold(scores, Scores::biased), Scores::output);
         self.device.attention_heads(&queries, &keys, &values, scores)
     }
 

@@ -46,6 +46,14 @@ pub struct KeyValues {
     padded_keys: usize,
 }
 
+/// A launch takes at least one round of keys, over their whole width.
+pub(super) fn check_depth(depth: usize) -> Result<()> {
+    if depth > MAX_DEPTH {
+        return Err(Error::invalid(OP, format!("keys {depth} wide are over the limit of {MAX_DEPTH}")));
+    }
+    Ok(())
+}
+
 impl Device {
     /// `softmax(scale * queries * keys^T) * values`, each `[batch, tokens, width]` with any strides. Heads go in the
     /// batch.
@@ -73,10 +81,7 @@ impl Device {
         if values.shape != [batch, key_count, width] || key_count == 0 || depth == 0 {
             return Err(Error::invalid(OP, format!("keys {shape:?} and values {:?} do not go together", values.shape)));
         }
-        // A launch takes at least one round of keys, over their whole width.
-        if depth > MAX_DEPTH {
-            return Err(Error::invalid(OP, format!("keys {depth} wide are over the limit of {MAX_DEPTH}")));
-        }
+        check_depth(depth)?;
         let target = self.target(dtype)?;
         let (_, tiles) = target.attention(width, masked);
         let chunks = depth.div_ceil(chunk(dtype)).next_multiple_of(tiles.ahead.div_ceil(target.unit.chunk_steps()));

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::attention::check_depth;
 use super::narrow;
 use crate::ops::launch::{extents, int};
 use crate::{Device, Error, Result, Tensor};
@@ -69,6 +70,11 @@ pub(crate) struct Masking {
     pub unused: u32,
 }
 
+/// Whether attention of these queries, keys and values can write an output itself, and so need not copy its result.
+pub(crate) fn writes_in_place(operands: [&Tensor; 3]) -> bool {
+    narrow::suits(operands)
+}
+
 impl Device {
     /// [`Device::attention`] of `[batch, heads, tokens, width]`. Each head of the keys and values may serve several
     /// consecutive heads of the queries. A query from which every key is hidden gives zeros.
@@ -108,10 +114,11 @@ impl Device {
         let [batch, heads, tokens, depth] = extents(OP, queries, AXES)?;
         let [_, key_heads, key_count, width] = extents(OP, values, AXES)?;
         let agree = keys.shape == [batch, key_heads, key_count, depth] && values.shape[0] == batch;
-        if !agree || key_heads == 0 || heads % key_heads != 0 {
+        if !agree || [key_heads, key_count, depth].contains(&0) || heads % key_heads != 0 {
             let (q, k, v) = (&queries.shape, &keys.shape, &values.shape);
             return Err(Error::invalid(OP, format!("queries {q:?}, keys {k:?} and values {v:?} do not go together")));
         }
+        check_depth(depth)?;
         if let Some(cap) = scores.cap.filter(|cap| !(cap.is_finite() && *cap > 0.0)) {
             return Err(Error::invalid(OP, format!("the cap is {cap}")));
         }

@@ -46,8 +46,9 @@ impl Device {
     ) -> Result<bool> {
         let (depth, rank, size) = (lines.depth, up.shape[1], rows.dtype.size());
         let deeper = depth + rank;
-        // A plan's job must do what its rehearsal did, whatever room there is.
-        if problem.lines < 2 * deeper || !(deeper * size).is_multiple_of(PIECE_BYTES) || self.scope.role.is_some() {
+        // A plan's job must do what its rehearsal did, whatever room there is, and `offload` makes room at the weights' cost.
+        let may_try = self.scope.role.is_none() && self.context.offload.is_none();
+        if problem.lines < 2 * deeper || !(deeper * size).is_multiple_of(PIECE_BYTES) || !may_try {
             return Ok(false);
         }
         let (count, pitch) = (problem.rows, deeper.next_multiple_of(PITCH_BYTES / size));
