@@ -252,8 +252,7 @@ impl Target<'_> {
         Format::small().map(both).chain(fp8_rows).flatten().collect()
     }
 
-    pub fn heads(self, width: usize, biased: bool) -> (Program, HeadTiles) {
-        let tiles = HeadTiles::of(self, width, biased);
+    pub fn heads(self, tiles: HeadTiles, biased: bool) -> Program {
         let defines = [
             ("HEAD_WIDTH", tiles.width),
             ("BIASED", biased.into()),
@@ -261,7 +260,7 @@ impl Target<'_> {
             ("WAVES", tiles.waves),
             ("KEY_TILES", tiles.key_tiles),
         ];
-        (self.program(&roctane_kernels::HEADS, &defines.map(|(name, value)| (name, value as i64))), tiles)
+        self.program(&roctane_kernels::HEADS, &defines.map(|(name, value)| (name, value as i64)))
     }
 
     fn tiled(self, source: &'static Source, tiles: Tiles, defines: &[(&'static str, i64)]) -> Program {
@@ -297,7 +296,11 @@ pub(crate) fn programs(chip: &Chip) -> Vec<Program> {
         variants.extend(Variant::ALL.map(|variant| target.dense(variant).0));
         variants.push(token(chip, dtype));
         for width in HeadTiles::WIDTHS {
-            variants.extend([true, false].map(|biased| target.heads(width, biased).0));
+            for biased in [true, false] {
+                let all =
+                    HeadTiles::fine(target, width, biased).into_iter().chain([HeadTiles::of(target, width, biased)]);
+                variants.extend(all.map(|tiles| target.heads(tiles, biased)));
+            }
         }
         for width in Tiles::WIDTHS {
             variants.extend([true, false].map(|aligned| target.gemm(width, aligned).0));

@@ -94,6 +94,12 @@ fn part_rounds(rounds: usize, round_flop: u64, groups: usize, compute_units: usi
     rounds.div_ceil(parts)
 }
 
+/// Whether [fine](HeadTiles::fine) blocks finish before the usual ones. Either kind runs in turns that fill the chip, and
+/// a turn of fine ones does three quarters of the work in four fifths of the time.
+fn is_finer_faster(usual: usize, fine: usize, compute_units: usize) -> bool {
+    4 * fine.div_ceil(3 * compute_units) < 5 * usual.div_ceil(2 * compute_units)
+}
+
 impl Device {
     /// The operands are checked and [suit](suits), the output [lies well](lies_well), and any bias has its full shape.
     pub(super) fn attend_narrow(&self, operands: [&Tensor; 3], scores: Scores, output: &Tensor) -> Result<()> {
@@ -109,11 +115,15 @@ impl Device {
 
         let biased = scores.bias.is_some() || scores.cap.is_some() || !LATE_SCALES.contains(&scores.scale);
         let head_width = HeadTiles::WIDTHS.into_iter().find(|&room| room >= depth.max(width)).expect("the head suits");
-        let (program, tiles) = self.target(output.dtype)?.heads(head_width, biased);
-        let listed = int(OP, heads / key_heads * tokens)? as usize;
-        let groups = listed.div_ceil(tiles.block_queries());
+        let (target, units) = (self.target(output.dtype)?, self.chip().compute_units().max(1) as usize);
+        let (usual, listed) =
+            (HeadTiles::of(target, head_width, biased), int(OP, heads / key_heads * tokens)? as usize);
+        let blocks = |tiles: HeadTiles| batch * key_heads * listed.div_ceil(tiles.block_queries());
+        let fine = HeadTiles::fine(target, head_width, biased);
+        let tiles = fine.filter(|&fine| is_finer_faster(blocks(usual), blocks(fine), units)).unwrap_or(usual);
+        let (program, groups) = (target.heads(tiles, biased), listed.div_ceil(tiles.block_queries()));
         let all_groups = int(OP, batch * key_heads * groups)? as usize;
-        let (rounds, units) = (key_count.div_ceil(tiles.round_keys()), self.chip().compute_units().max(1) as usize);
+        let rounds = key_count.div_ceil(tiles.round_keys());
         let round_flop = 4 * (tiles.block_queries() * tiles.round_keys() * head_width) as u64;
         let part_rounds = part_rounds(rounds, round_flop, all_groups, units);
         let part_count = rounds.div_ceil(part_rounds);
@@ -165,6 +175,11 @@ mod tests {
     use super::*;
 
     const ROUND_FLOP: u64 = 4 * 128 * 64 * 128;
+
+    #[test]
+    fn fine_blocks_are_taken_where_the_usual_ones_would_leave_a_turn_mostly_empty() {
+        assert_eq!([320, 512, 20_000].map(|usual| is_finer_faster(usual, 2 * usual, 132)), [true, false, false]);
+    }
 
     #[test]
     fn keys_are_divided_only_for_few_queries_or_a_launch_that_would_be_long() {

@@ -112,8 +112,6 @@ impl HeadTiles {
         let crowded = width > if biased { 64 } else { 128 };
         let key_tiles = if crowded { 1 } else { 2 };
         let (rows, waves, key_tiles) = match target.unit {
-            // Small sums leave the registers for a third block, and small blocks share the chip more evenly.
-            Mma if width == 64 && !biased => (1, 4, 4),
             Mma => (2, 4, key_tiles),
             Mfma if width <= 128 => (2, 4, key_tiles),
             Mfma | WmmaRdna3 | WmmaRdna4 => (1, 8, key_tiles),
@@ -122,6 +120,11 @@ impl HeadTiles {
             Fma | FmaDot2 => (1, 8, 1),
         };
         Self { width, rows, waves, key_tiles }
+    }
+
+    /// Tiles of half the queries, if the registers hold three such blocks where they hold two of the usual ones.
+    pub fn fine(target: Target, width: usize, biased: bool) -> Option<Self> {
+        (target.unit == Mma && width == 64 && !biased).then_some(Self { width, rows: 1, waves: 4, key_tiles: 4 })
     }
 
     pub fn block_queries(self) -> usize {
