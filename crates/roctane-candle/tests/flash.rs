@@ -97,7 +97,8 @@ proptest! {
 #[test]
 fn bf16_and_f32_are_taken_too() -> Result<()> {
     for (dtype, tolerance) in [(DType::BF16, 8.0 * TOLERANCE), (DType::F32, 1e-5)] {
-        let all = operands(&device(), 9, 14).map(|operand| operand.to_dtype(dtype).unwrap());
+        // Values that were only widened would run in f16.
+        let all = operands(&device(), 9, 14).map(|operand| (operand.to_dtype(dtype).unwrap() * 0.9).unwrap());
         let [q, k, v] = &batched(&all, 1);
         let actual = flash_attn(q, k, v, SCALE, true)?.squeeze(0)?;
         assert_eq!(actual.dtype(), dtype);
