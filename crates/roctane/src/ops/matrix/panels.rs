@@ -1,5 +1,5 @@
 //! The tile shapes of the kernels that take operands where they lie, through `panel.h`. They follow from the chip, the
-//! type and a head's width, or are one of three, so no size adds a program.
+//! type and a head's width, or are one of two or three, so sizes add few programs.
 //!
 //! NVIDIA's rows were measured, and fit the 99 KiB of LDS that all its chips with direct copies have. AMD's are
 //! reasoned: the most sums that a wave holds without spilling, with LDS left for another block where that can be.
