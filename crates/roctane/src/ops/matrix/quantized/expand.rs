@@ -66,8 +66,8 @@ impl Device {
             self.binary_into(Binary::Mul, &values, &scale.reshape(&[scale.len(), 1])?, &values)?;
             return self.copy(&values, output);
         }
-        // Blocks hold their own scales, so each is as good as a line.
         let gap = if output.is_contiguous() { 0 } else { output.strides[0] - lines.depth };
+        // Blocks hold their own scales, so in a dense output each is as good as a line.
         let [values, bytes] = match lines.format {
             Format::Blocks(_) if gap == 0 => lines.format.block(),
             _ => [int(op, lines.depth)? as usize, lines.codes.shape[lines.codes.shape.len() - 1]],

@@ -51,6 +51,7 @@ impl Device {
         if problem.lines < 2 * deeper || !(deeper * size).is_multiple_of(PIECE_BYTES) || !may_try {
             return Ok(false);
         }
+        // One block holds both. As two, they add 0.4 GiB to what the cache reserves for FLUX.
         let (count, pitch) = (problem.rows, deeper.next_multiple_of(PITCH_BYTES / size));
         let room = match self.empty(&[count + problem.part_lines(), pitch], rows.dtype) {
             Err(error) if error.is_out_of_memory() => return Ok(false),
